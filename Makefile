@@ -1,0 +1,38 @@
+# Each target sets up the virtual environment it needs. Pass options as ARGS="...".
+PYTHON ?= python3
+
+.PHONY: test lint demo bench chaos fairness test-real test-deploy test-browser
+
+test: .venv/installed
+	.venv/bin/python -m pytest $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+demo: .venv-demo/installed
+	@.venv-demo/bin/python -m loadtest.demo $(ARGS)
+
+bench chaos fairness: .venv-bench/installed
+	.venv-bench/bin/python -m loadtest.$@ $(ARGS)
+
+test-real: .venv/installed
+	.venv/bin/python -m tests.real $(ARGS)
+
+test-deploy: .venv/installed
+	.venv/bin/python -m pytest tests/deploy $(ARGS)
+
+test-browser: .venv/installed
+	.venv/bin/python -m pytest tests/browser $(ARGS)
+
+.venv/installed: EXTRA = dev
+.venv-demo/installed: EXTRA = demo
+.venv-bench/installed: EXTRA = bench
+
+%/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("batchgate needs Python 3.11 or later: run make PYTHON=python3.11")'
+	@echo "Setting up $* ..."
+	@$(PYTHON) -m venv $*
+	@$*/bin/python -m pip install --quiet --editable '.[$(EXTRA)]'
+	@touch $@

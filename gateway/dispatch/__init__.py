@@ -1,0 +1,1 @@
+"""Running a batch: call, split, mend, and route each outcome to its waiter."""

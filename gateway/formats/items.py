@@ -1,0 +1,54 @@
+"""Reading a request's items and estimating what they cost, without a tokenizer."""
+
+from typing import Any, NamedTuple
+
+from gateway.formats.base import Json
+
+
+class Items(NamedTuple):
+    values: list[Any]
+    variant: str
+    sizes: list[int]
+
+
+def estimate_tokens(text: str) -> int:
+    """Errs high: prose runs at four bytes a token, but code and CJK are much denser."""
+    return len(text) // 3 + 1 if text.isascii() else len(text.encode()) // 2 + 1
+
+
+def _is_text(value: Any) -> bool:
+    # Servers disagree on blank text, and some treat it differently inside a list.
+    return type(value) is str and bool(value) and not value.isspace()
+
+
+def _is_tokens(value: Any) -> bool:
+    return (
+        type(value) is list
+        and set(map(type, value)) == {int}
+        and min(value) >= 0
+        and max(value) < 2**32
+    )
+
+
+def read_items(value: Any, *, tokens: bool = True) -> Items | None:
+    """The items in a text, a token list, or a list of either. None if in any doubt."""
+    if _is_text(value):
+        return Items([value], "text", [estimate_tokens(value)])
+    if type(value) is not list or not value:
+        return None
+    if all(map(_is_text, value)):
+        return Items(value, "text", list(map(estimate_tokens, value)))
+    if tokens and _is_tokens(value):
+        return Items([value], "tokens", [len(value)])
+    if tokens and all(map(_is_tokens, value)):
+        return Items(value, "tokens", list(map(len, value)))
+    return None
+
+
+def output_limit(body: Json) -> int | None:
+    """The explicit limit on an answer's tokens, if the request has a valid one."""
+    for field in ("max_completion_tokens", "max_tokens", "max_output_tokens"):
+        limit = body.get(field)
+        if type(limit) is int and limit > 0:
+            return limit
+    return None

@@ -1,0 +1,1 @@
+"""When a request leaves, and with whom."""

@@ -1,0 +1,1 @@
+"""Talking to the LLM API, and what is known about each kind."""

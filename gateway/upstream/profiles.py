@@ -1,0 +1,80 @@
+"""What each kind of upstream accepts, as data."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    kind: str
+    hosts: tuple[str, ...] = ()
+    # Where a key that the gateway holds goes. "authorization" takes it as a bearer token.
+    auth_header: str = "authorization"
+    # Caps that the upstream enforces on one call. None: there is none, or none is known.
+    max_items: int | None = None
+    max_tokens: int | None = None
+    max_bytes: int | None = None
+    # It pads a batch to its longest item, so items of similar length should go together.
+    self_hosted: bool = False
+    # /completions takes a list of prompts.
+    prompt_lists: bool = True
+    # It serves /chat/completions/batch.
+    chat_batch: bool = False
+    # The usage of a call with several prompts counts only the first of them.
+    first_prompt_usage: bool = False
+    # A streamed choice's own usage comes with its last chunk.
+    choice_usage: bool = False
+    # Statuses, beyond 400, 413 and 422, that one item can cause.
+    item_statuses: tuple[int, ...] = ()
+    # Lower-case fragments of an error body that mean "out of money" whatever the status.
+    billing_marks: tuple[str, ...] = ()
+
+
+PROFILES = {
+    profile.kind: profile
+    for profile in (
+        Profile(
+            "openai", ("api.openai.com", "*.api.openai.com"), max_items=2048, max_tokens=300_000
+        ),
+        Profile(
+            "azure",
+            ("*.openai.azure.com", "*.cognitiveservices.azure.com", "*.services.ai.azure.com"),
+            auth_header="api-key",
+            max_items=2048,
+            max_tokens=300_000,
+        ),
+        Profile(
+            "anthropic",
+            ("api.anthropic.com",),
+            auth_header="x-api-key",
+            max_bytes=32_000_000,
+            prompt_lists=False,
+            billing_marks=("credit balance", "usage limits", "spend limit"),
+        ),
+        Profile(
+            "gemini", ("generativelanguage.googleapis.com",), max_items=100, prompt_lists=False
+        ),
+        Profile(
+            "mistral", ("api.mistral.ai",), max_items=512, max_tokens=16_384, prompt_lists=False
+        ),
+        Profile("cohere", ("api.cohere.com", "api.cohere.ai"), max_items=96, prompt_lists=False),
+        Profile(
+            "voyage", ("api.voyageai.com",), max_items=1000, max_tokens=120_000, prompt_lists=False
+        ),
+        Profile("vllm", max_items=1024, self_hosted=True, chat_batch=True),
+        Profile("sglang", self_hosted=True),
+        Profile("tei", max_items=32, max_bytes=2_000_000, self_hosted=True, item_statuses=(424,)),
+        Profile("llamacpp", self_hosted=True, first_prompt_usage=True, choice_usage=True),
+        Profile("ollama", self_hosted=True, prompt_lists=False),
+        Profile("generic", self_hosted=True),
+    )
+}
+
+
+def profile_for(kind: str, host: str) -> Profile:
+    if kind != "auto":
+        return PROFILES[kind]
+    for profile in PROFILES.values():
+        if any(fnmatchcase(host.lower(), pattern) for pattern in profile.hosts):
+            return profile
+    return PROFILES["generic"]
