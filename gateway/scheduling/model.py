@@ -1,0 +1,218 @@
+"""The scheduler's interface, and the values that cross it.
+
+Times are milliseconds. A limit of 0 is no limit. The named tuples go to Lua as arrays, so the
+order of their fields is part of the Redis format.
+"""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+# The share of a rate limit that is used. Providers check short windows, and calls arrive with jitter.
+PACE_MARGIN = 0.97
+
+
+def now_ms() -> float:
+    return time.monotonic() * 1000
+
+
+def spacing_ms(per_minute: float | None, margin: float = PACE_MARGIN) -> float:
+    return 60_000 / (per_minute * margin) if per_minute else 0
+
+
+class Priority(IntEnum):
+    HIGH = 0
+    NORMAL = 1
+    LOW = 2
+
+
+class Flush(IntEnum):
+    # When full, or when the wait is up.
+    PLAIN = 0
+    ADAPTIVE = 1
+    # One request a call, unless a request limit is what holds them up.
+    RELUCTANT = 2
+
+
+class Limits(NamedTuple):
+    """What one upstream may be sent, over all replicas."""
+
+    slots: int = 0
+    reserved: int = 0
+    call_ms: float = 0
+    token_ms: float = 0
+
+
+class Flow(NamedTuple):
+    """One tenant's requests of one priority, and the terms on which they are served."""
+
+    # The priority's digit, then the tenant's 16 hex digits.
+    id: str
+    weight: float = 1
+    # The tenant's quota, as time spent per request and per token.
+    request_ms: float = 0
+    token_ms: float = 0
+
+    @property
+    def priority(self) -> int:
+        return int(self.id[0])
+
+    @property
+    def tenant(self) -> str:
+        return self.id[1:]
+
+
+class Tuning(NamedTuple):
+    """The part of the flush rule that is learned from the upstream's replies."""
+
+    size: int
+    wait_ms: float
+    # Calls in flight at which unfilled batches, and full ones, are held back.
+    open_calls: int = 0
+    calls: int = 0
+    # How long after a reply to wait for its callers to come back.
+    regroup_ms: float = 0
+    # How long after the last cut those two caps stop holding: a call may be stuck.
+    patience_ms: float = 0
+
+
+class Rules(NamedTuple):
+    max_items: int
+    max_tokens: int
+    # Charged once a call.
+    base_tokens: int
+    flush: Flush
+    by_length: bool
+    # The credential and model whose pauses and learned pace apply, in hex; "" for none.
+    scope: str
+    # Where a merge key starts. After that, each release brings the next.
+    tuning: Tuning
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """The requests that may share a call."""
+
+    # The merge key: 32 hex digits.
+    key: str
+    rules: Rules
+    # Seals what goes through Redis. Only those who hold the credential can derive it.
+    secret: bytes = b""
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A request's place in the queue."""
+
+    group: Group
+    flow: Flow
+    items: int
+    tokens: int
+    arrived_ms: float
+    # It does not wait for company.
+    urgent: bool = False
+    # What another replica needs in order to send it. None: only this replica can.
+    payload: bytes | None = None
+    # Given by the Redis scheduler.
+    id: str = ""
+    # Its origin is another replica.
+    guest: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Grant:
+    """Leave to make one call. It holds a slot until released, and its members until closed."""
+
+    id: str
+    group: Group
+    members: list[Entry]
+    reason: str
+    # It is not counted against the slots that every priority may use.
+    high: bool
+    # Calls of this merge key already in flight, and items of it left waiting.
+    overlap: int
+    backlog: int
+    # The spacing that request limits put between calls, and the part of that which was learned.
+    call_ms: float
+    learned_ms: float
+    # The scope's calls in the recent past, this one included, and over how long.
+    recent_calls: int
+    recent_ms: float
+    released: bool = False
+
+
+class Pace(NamedTuple):
+    """What a reply said about its scope's rate. A spacing of 0 leaves the present one."""
+
+    pause_ms: float = 0
+    call_ms: float = 0
+    token_ms: float = 0
+    # The spacing is a guess from a bare 429, to be relaxed over time.
+    fades: bool = False
+
+
+class Feedback(NamedTuple):
+    # Real tokens by flow id. A flow that is left out keeps its estimate.
+    used: Mapping[str, int] | None = None
+    # Requests answered, whose callers may be about to come back.
+    answered: int = 0
+    tuning: Tuning | None = None
+    pace: Pace | None = None
+
+
+NO_FEEDBACK = Feedback()
+
+
+class Listener(Protocol):
+    """How a scheduler reports. It is never called from within a call to the scheduler."""
+
+    def granted(self, grant: Grant) -> None:
+        """This replica leads the batch, and is the origin of at least one member."""
+
+    def expired(self, entry: Entry) -> None:
+        """It was still waiting at `expire`, and will never be sent."""
+
+    def answered(self, entry: Entry, outcome: Any) -> None:
+        """Another replica led its batch."""
+
+    def lost(self, entry: Entry) -> None:
+        """The scheduler no longer has it. It may or may not have been sent."""
+
+    def left(self, grant_id: str, entry_id: str) -> None:
+        """The caller of a guest has hung up."""
+
+
+class Scheduler(Protocol):
+    """The queue of one upstream. No method waits."""
+
+    @property
+    def state(self) -> str:
+        """ "local" with no Redis, "shared" through it, or "alone" while it is out of reach."""
+
+    async def start(self) -> None: ...
+
+    async def stop(self) -> None: ...
+
+    def set_limits(self, limits: Limits) -> None: ...
+
+    def submit(self, entry: Entry) -> None: ...
+
+    def withdraw(self, entry: Entry) -> None:
+        """Its caller has left. Nothing more is reported about it."""
+
+    def expire(self, entry: Entry) -> None:
+        """Give it up, unless its batch has been cut."""
+
+    def drain(self) -> None:
+        """Stop waiting for company, and lead others' requests only where nobody else can."""
+
+    def release(self, grant: Grant, feedback: Feedback = NO_FEEDBACK) -> None:
+        """The call is over. Only the first release of a grant counts."""
+
+    def answer(self, guest: Entry, outcome: Any) -> None:
+        """Send a guest's outcome, which must survive MessagePack, to its origin."""
+
+    def close(self, grant: Grant) -> None:
+        """Release it, and forget its members: each has been answered or has left."""

@@ -1,0 +1,238 @@
+"""The HTTP client for one upstream. It adds nothing, decodes nothing and remembers nothing."""
+
+import asyncio
+import re
+import ssl
+import urllib.request
+from collections.abc import AsyncIterator, Sequence
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+from yarl import URL
+
+from gateway.errors import Code, GatewayError
+from gateway.upstream.headers import Header, end_to_end, inflate
+
+MAX_REPLY_BYTES = 128 * 2**20
+MAX_HEADER_BYTES = 2**16
+
+_CONNECT_TIMEOUT_S = 10
+# vLLM drops idle sockets at 5 s. Retiring them first avoids racing it.
+_IDLE_SOCKET_S = 4
+_CHUNK_BYTES = 2**18
+_VERSION_SEGMENT = re.compile(r"/v\d+[a-z0-9]*(/|$)")
+_LEADING_V1 = re.compile(r"/v1(?=[/?]|$)")
+_NOT_ADDED = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+Body = bytes | AsyncIterator[bytes] | None
+
+
+def join_url(base: str, target: str) -> URL:
+    """Where a request for `target` (a path and query) goes. The host is always that of `base`."""
+    parts = urlsplit(base)
+    prefix = parts.path.rstrip("/")
+    if _VERSION_SEGMENT.search(prefix) and _LEADING_V1.match(target):
+        target = target[3:]
+    path, _, query = target.partition("?")
+    return URL.build(
+        scheme=parts.scheme,
+        authority=parts.netloc,
+        path=prefix + path or "/",
+        query_string="&".join(filter(None, (parts.query, query))),
+        encoded=True,
+    )
+
+
+def _failure(error: BaseException) -> GatewayError:
+    silent = isinstance(error, TimeoutError) and not isinstance(
+        error, aiohttp.ConnectionTimeoutError
+    )
+    return GatewayError(Code.upstream_timeout if silent else Code.upstream_unreachable)
+
+
+class Answer:
+    """An upstream's reply whose body may still be arriving. Whoever holds it must close it."""
+
+    __slots__ = ("_response", "headers", "status")
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+        self.status = response.status
+        self.headers = response.headers
+
+    @property
+    def relayed_headers(self) -> list[Header]:
+        return end_to_end(self.headers)
+
+    def whole(self) -> bytes | None:
+        """The body, if all of it has arrived."""
+        content = self._response.content
+        return content.read_nowait() if content.is_eof() and not content.exception() else None
+
+    async def read(self) -> bytes:
+        """The next bytes as they were sent, or b"" at a clean end."""
+        try:
+            return await self._response.content.readany()
+        except _FAILURES as error:
+            raise _failure(error) from error
+
+    async def read_all(self, most_bytes: int = MAX_REPLY_BYTES) -> bytes:
+        chunks, size = [], 0
+        while chunk := await self.read():
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > most_bytes:
+                raise GatewayError(Code.upstream_unreachable, "The upstream's reply is too large.")
+        return b"".join(chunks)
+
+    def decoded(self, raw: bytes) -> bytes:
+        """The body without its content encoding, or b"" if that cannot be read."""
+        plain = inflate(raw, self.headers.get("Content-Encoding", ""), MAX_REPLY_BYTES)
+        return plain if plain is not None and len(plain) <= MAX_REPLY_BYTES else b""
+
+    def close(self) -> None:
+        # With the body unfinished this drops the connection, which is what stops the upstream.
+        self._response.release()
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.set_alpn_protocols(["http/1.1"])
+    return context
+
+
+def _proxy_for(base: str) -> str | None:
+    """Looked up once: aiohttp's own lookup takes a thread per call, and also reads .netrc."""
+    parts, proxies = urlsplit(base), urllib.request.getproxies_environment()
+    proxy = proxies.get(parts.scheme)
+    if not proxy or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+class Client:
+    def __init__(self, base_url: str, silence_s: float) -> None:
+        self._silence_s = silence_s
+        self._proxy = _proxy_for(base_url)
+        self._secure = base_url.lower().startswith("https")
+        self._session = self._open(keepalive_timeout=_IDLE_SOCKET_S)
+        self._fresh_session = self._open(force_close=True)
+
+    def _open(self, **pooling: Any) -> aiohttp.ClientSession:
+        connect_s = min(_CONNECT_TIMEOUT_S, self._silence_s)
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, ssl=_tls() if self._secure else True, **pooling
+            ),
+            timeout=aiohttp.ClientTimeout(connect=connect_s, sock_read=self._silence_s),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=_NOT_ADDED,
+            auto_decompress=False,
+            proxy=self._proxy,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+
+    async def send(
+        self, method: str, url: URL, headers: Sequence[Header], body: Body, *, repeat: bool = False
+    ) -> Answer:
+        """Returns once the reply's head has come. Raises GatewayError.
+
+        With `repeat`, a call whose connection is lost before any reply is sent once more, on a
+        new one: the upstream may have closed an idle socket just as we took it.
+        """
+        try:
+            try:
+                return await self._send(self._session, method, url, headers, body)
+            except (
+                aiohttp.ServerDisconnectedError,
+                aiohttp.ClientOSError,
+                ConnectionError,
+            ) as error:
+                if not repeat or isinstance(error, aiohttp.ClientConnectorError):
+                    raise
+            return await self._send(self._fresh_session, method, url, headers, body)
+        except _FAILURES as error:
+            raise _failure(error) from error
+
+    async def _send(
+        self,
+        session: aiohttp.ClientSession,
+        method: str,
+        url: URL,
+        headers: Sequence[Header],
+        body: Body,
+    ) -> Answer:
+        if isinstance(body, bytes) and len(body) > _CHUNK_BYTES:
+            headers, body = [*headers, ("Content-Length", str(len(body)))], _in_chunks(body)
+        if body is None or isinstance(body, bytes):
+            return Answer(
+                await session.request(
+                    method, url, headers=headers, data=body, allow_redirects=False
+                )
+            )
+        # aiohttp starts its read timeout only after the body is sent, so an upstream that stops
+        # reading would hold the call for ever.
+        async with asyncio.timeout(None) as stall:
+            upload = _Upload(body, stall, self._silence_s)
+            try:
+                return Answer(
+                    await session.request(
+                        method, url, headers=headers, data=upload.chunks(), allow_redirects=False
+                    )
+                )
+            finally:
+                upload.stall = None
+
+    async def websocket(
+        self, url: URL, headers: Sequence[Header], protocols: Sequence[str], most_bytes: int
+    ) -> aiohttp.ClientWebSocketResponse:
+        """Raises GatewayError, with the upstream's status if it refused the upgrade."""
+        try:
+            return await self._fresh_session.ws_connect(
+                url,
+                headers=headers,
+                protocols=protocols,
+                autoping=False,
+                max_msg_size=most_bytes,
+            )
+        except aiohttp.WSServerHandshakeError as error:
+            status = error.status if error.status >= 400 else 502
+            message = "The upstream refused the WebSocket upgrade."
+            raise GatewayError(Code.upstream_error, message, status=status) from error
+        except _FAILURES as error:
+            raise _failure(error) from error
+
+    async def close(self) -> None:
+        await self._session.close()
+        await self._fresh_session.close()
+
+
+async def _in_chunks(body: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(body), _CHUNK_BYTES):
+        yield body[start : start + _CHUNK_BYTES]
+
+
+class _Upload:
+    """A body that may take any time, so long as the upstream keeps taking it."""
+
+    def __init__(
+        self, body: AsyncIterator[bytes], stall: asyncio.Timeout, silence_s: float
+    ) -> None:
+        self._body, self._silence_s = body, silence_s
+        self.stall: asyncio.Timeout | None = stall
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        loop = asyncio.get_running_loop()
+        async for chunk in self._body:
+            self._expire_at(loop.time() + self._silence_s)
+            yield chunk
+            self._expire_at(None)
+
+    def _expire_at(self, when: float | None) -> None:
+        if self.stall and not self.stall.expired():
+            self.stall.reschedule(when)

@@ -1,0 +1,91 @@
+"""Which headers cross the proxy, and how a held key is sent."""
+
+import zlib
+from collections.abc import Iterable
+
+from multidict import CIMultiDictProxy
+
+from gateway.upstream.profiles import Profile
+
+Header = tuple[str, str]
+
+HOP_BY_HOP = frozenset(
+    {
+        "connection",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    }
+)
+# These describe the bytes of a whole reply, or one client's session: wrong on a rebuilt one.
+_OF_THE_WHOLE = frozenset(
+    {
+        "content-digest",
+        "content-encoding",
+        "content-length",
+        "content-md5",
+        "digest",
+        "etag",
+        "repr-digest",
+        "set-cookie",
+    }
+)
+READABLE_ENCODINGS = ("gzip", "x-gzip", "deflate")
+
+
+def named_in_connection(value: str) -> set[str]:
+    return {name.strip() for name in value.lower().split(",")}
+
+
+def end_to_end(headers: CIMultiDictProxy[str]) -> list[Header]:
+    dropped = HOP_BY_HOP
+    if "Connection" in headers:
+        dropped = dropped | named_in_connection(headers["Connection"])
+    return [header for header in headers.items() if header[0].lower() not in dropped]
+
+
+def for_rebuilt_body(headers: Iterable[Header]) -> list[Header]:
+    return [(str(name), value) for name, value in headers if name.lower() not in _OF_THE_WHOLE]
+
+
+def credential_header(profile: Profile, key: str) -> Header:
+    if profile.auth_header == "authorization":
+        return "Authorization", f"Bearer {key}"
+    return profile.auth_header, key
+
+
+def offering_readable_encodings(headers: Iterable[Header]) -> list[Header]:
+    """The same headers, less any offer of an encoding that the gateway could not read."""
+    kept = []
+    for name, value in headers:
+        if name.lower() == "accept-encoding":
+            offers = [offer.strip() for offer in value.split(",")]
+            readable = [o for o in offers if o.partition(";")[0].lower() in READABLE_ENCODINGS]
+            kept.append((name, ", ".join(readable) or "identity"))
+        else:
+            kept.append((name, value))
+    return kept
+
+
+def inflate(raw: bytes, encoding: str, most_bytes: int) -> bytes | None:
+    """The decoded body, cut off after `most_bytes` + 1. None if it cannot be decoded."""
+    encoding = encoding.strip().lower()
+    if encoding in ("", "identity"):
+        return raw
+    if encoding not in READABLE_ENCODINGS:
+        return None
+    # The first form is gzip or zlib; some senders of "deflate" leave out the wrapper.
+    for form in (zlib.MAX_WBITS | 32, -zlib.MAX_WBITS):
+        stream = zlib.decompressobj(form)
+        try:
+            plain = stream.decompress(raw, most_bytes + 1)
+        except zlib.error:
+            continue
+        if len(plain) > most_bytes or (stream.eof and not stream.unused_data):
+            return plain
+    return None

@@ -1,0 +1,108 @@
+"""Parsers for the values of settings. Each says in words what it allows."""
+
+import ipaddress
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+
+class Kind(NamedTuple):
+    allowed: str
+    # Raises ValueError.
+    parse: Callable[[str], Any]
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def whole(least: int, most: int = 10**12) -> Kind:
+    def parse(text: str) -> int:
+        value = int(text)
+        _require(least <= value <= most)
+        return value
+
+    span = f"of {least} or more" if most == 10**12 else f"from {least} to {most}"
+    return Kind(f"a whole number {span}", parse)
+
+
+def number(least: float, most: float = 10**9) -> Kind:
+    def parse(text: str) -> float:
+        value = float(text)
+        _require(math.isfinite(value) and least <= value <= most)
+        return value
+
+    span = f"of {least:g} or more" if most == 10**9 else f"from {least:g} to {most:g}"
+    return Kind(f"a number {span}", parse)
+
+
+def one_of(*choices: str) -> Kind:
+    def parse(text: str) -> str:
+        _require(text.lower() in choices)
+        return text.lower()
+
+    return Kind("one of " + ", ".join(choices), parse)
+
+
+def _boolean(text: str) -> bool:
+    yes, no = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
+    _require(text.lower() in yes + no)
+    return text.lower() in yes
+
+
+def _address(text: str) -> Address:
+    host, colon, port = text.rpartition(":")
+    _require(colon and port.isdecimal() and int(port) < 2**16 and "/" not in host)
+    return Address(host.strip("[]") or "0.0.0.0", int(port))
+
+
+def _http_url(text: str) -> str:
+    parts = urlsplit(text)
+    _require(parts.scheme in ("http", "https") and parts.hostname and parts.port != 0)
+    _require(parts.username is None and not parts.fragment and _is_token(text))
+    return text
+
+
+def _is_token(text: str) -> bool:
+    return text.isascii() and text.isprintable() and " " not in text
+
+
+def _key(text: str) -> str:
+    _require(_is_token(text))
+    return text
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def _paths(text: str) -> tuple[str, ...]:
+    paths = _names(text)
+    _require(all(path.startswith(("/", "*")) for path in paths))
+    return paths
+
+
+TEXT = Kind("any text", str)
+BOOLEAN = Kind("true or false", _boolean)
+ADDRESS = Kind("host:port, such as 127.0.0.1:8790", _address)
+HTTP_URL = Kind("an http:// or https:// URL with no password in it", _http_url)
+KEY = Kind("printable ASCII with no spaces", _key)
+NAMES = Kind("names separated by commas; * matches anything", _names)
+PATHS = Kind("paths that start with /, separated by commas; * matches anything", _paths)
