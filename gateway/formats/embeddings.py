@@ -5,24 +5,26 @@ from typing import Any
 
 from gateway.formats import slices
 from gateway.formats.base import Job, Json, SplitError
-from gateway.formats.lists import ListFormat, Sheet
+from gateway.formats.lists import TOKENS_HEADER, ListFormat, Sheet
 from gateway.upstream.profiles import Profile
+
+TEI_HEADERS = (TOKENS_HEADER, "x-compute-characters")
 
 _USUAL_DIMENSIONS = 1536
 
 
 def vector_bytes(dimensions: Any, *, packed: bool = False) -> int:
     """The expected size of one vector as JSON numbers, or packed as base64."""
-    if type(dimensions) is not int or not 0 < dimensions <= 2**16:
-        dimensions = _USUAL_DIMENSIONS
-    return 64 + dimensions * (6 if packed else 20)
+    valid = type(dimensions) is int and 0 < dimensions <= 2**16
+    numbers: int = dimensions if valid else _USUAL_DIMENSIONS
+    return 64 + numbers * (6 if packed else 20)
 
 
 class Embeddings(ListFormat):
     name = "embeddings"
     field = "input"
     takes_tokens = True
-    counted_headers = ("x-compute-tokens", "x-compute-characters")
+    counted_headers = TEI_HEADERS
 
     def recognise(self, body: Json, profile: Profile) -> Job | None:
         # Late chunking (Jina) embeds each item in the context of the others in its list.
@@ -39,15 +41,12 @@ class Embeddings(ListFormat):
         rows = slices.in_index_order(slices.decode(slices.OBJECTS, fields.pop("data", None)), count)
         if not all("embedding" in row for row in rows):
             raise SplitError("a row has no embedding")
-        counts = slices.take_values(fields, ("usage",))
-        prefix = slices.take_id_prefix(fields)
-        slices.refuse_unknown_lists(fields, count)
-        return Sheet((slices.members(fields), prefix), list(map(slices.members, rows)), counts)
+        head, counts = slices.take_head(fields, count, "usage")
+        return Sheet(head, list(map(slices.members, rows)), counts)
 
     def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
-        fields, prefix = head
         parts = [b'{"data":[']
         for index, row in enumerate(rows):
             parts += (b'},{"index":%d' % index if index else b'{"index":0', row)
-        parts += (b"}]", fields, slices.id_member(prefix), slices.encoded_members(counts), b"}")
+        parts += (b"}]", slices.closing(head, counts))
         return b"".join(parts)

@@ -1,8 +1,14 @@
 """Reading a request's items and estimating what they cost, without a tokenizer."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
+import orjson
+
 from gateway.formats.base import Json
+
+# The caller names its request, and the server builds the reply's id or its own records on that.
+_REQUEST_NAMES = ("rid", "request_id")
 
 
 class Items(NamedTuple):
@@ -43,6 +49,22 @@ def read_items(value: Any, *, tokens: bool = True) -> Items | None:
     if tokens and all(map(_is_tokens, value)):
         return Items(value, "tokens", list(map(len, value)))
     return None
+
+
+def can_share(shared: Json, lists: Container[str] = ()) -> bool:
+    """Whether these fields mean the same in a call that holds other callers' items too.
+
+    `lists` names the list fields that apply to every item. Any other may hold one value per item,
+    as SGLang's `cache_salt` can.
+    """
+    for name, value in shared.items():
+        if value and (name in _REQUEST_NAMES or (type(value) is list and name not in lists)):
+            return False
+    try:
+        orjson.dumps(shared)
+    except TypeError:  # An integer beyond 64 bits, or very deep nesting.
+        return False
+    return True
 
 
 def output_limit(body: Json) -> int | None:

@@ -4,6 +4,7 @@ A reply is read into a sheet: one row per item, and a head with the rest. Splitt
 and the cutting-up of long lists all write replies from some of a sheet's rows.
 """
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,14 @@ from typing import Any, ClassVar
 import orjson
 
 from gateway.formats.base import Format, Job, Json, Merged, Part
-from gateway.formats.items import read_items
+from gateway.formats.items import can_share, read_items
 from gateway.formats.usage import apportion, count_tokens, share_usage
 from gateway.upstream.profiles import Profile
+
+# TEI's count of a call's tokens, and on its own routes the only one.
+TOKENS_HEADER = "x-compute-tokens"
+
+_COUNT = re.compile(r"[0-9]{1,9}")
 
 
 @dataclass(slots=True)
@@ -30,6 +36,8 @@ class ListFormat(Format):
     # The request field that holds the items.
     field: ClassVar[str]
     takes_tokens: ClassVar[bool] = False
+    # Request fields that are lists, yet apply to every item.
+    shared_lists: ClassVar[tuple[str, ...]] = ()
     # Reply headers that count the whole call.
     counted_headers: ClassVar[tuple[str, ...]] = ()
     repeatable = True
@@ -52,7 +60,7 @@ class ListFormat(Format):
     def recognise(self, body: Json, profile: Profile) -> Job | None:
         shared = body.copy()
         items = read_items(shared.pop(self.field, None), tokens=self.takes_tokens)
-        if items is None or shared.get("stream"):
+        if items is None or shared.get("stream") or not can_share(shared, self.shared_lists):
             return None
         values, variant, sizes = items
         return Job(values, shared, variant, sizes, sum(sizes), self.row_bytes(shared) * len(values))
@@ -95,14 +103,17 @@ class MergedList(Merged):
         columns = [
             [(name, str(share)) for share in apportion(int(headers[name]), weights)]
             for name in form.counted_headers
-            if headers.get(name, "").isdecimal()
+            if _COUNT.fullmatch(headers.get(name, ""))
         ]
         parts = []
         shares = share_usage(sheet.counts, weights)
         for member, (places, counts) in enumerate(zip(self._places, shares, strict=True)):
             body = form.write(sheet.head, [sheet.rows[place] for place in places], counts)
             own = tuple(column[member] for column in columns) if columns else ()
-            parts.append(Part(body, *form.tokens_in(counts), own))
+            used, made = form.tokens_in(counts)
+            if used is None:
+                used = next((int(share) for name, share in own if name == TOKENS_HEADER), None)
+            parts.append(Part(body, used, made, own))
         return parts
 
     def _weights(self) -> list[int]:

@@ -17,12 +17,15 @@ from gateway.formats.base import Json, SplitError
 
 T = TypeVar("T")
 Fields = dict[str, Raw]
+# A reply's own fields as `members` gives them, and how its id starts if it has one.
+Head = tuple[bytes, str | None]
 
 OBJECT = msgspec.json.Decoder(Fields)
 ARRAY = msgspec.json.Decoder(list[Raw])
 OBJECTS = msgspec.json.Decoder(list[Fields])
 VALUE: msgspec.json.Decoder[Any] = msgspec.json.Decoder()
 
+_EMPTY = re.compile(rb'null|""|\[\s*\]|\{\s*\}')
 _ID_PREFIX = re.compile(r"[A-Za-z]{1,16}[-_]")
 
 
@@ -41,6 +44,28 @@ def in_index_order(rows: Sequence[Fields], count: int, field: str = "index") -> 
     if set(map(type, numbers)) - {int} or sorted(numbers) != list(range(count)):
         raise SplitError(f"wanted indexes 0 to {count - 1}, each once")
     return [row for _, row in sorted(zip(numbers, rows, strict=True))]
+
+
+def by_position(raw: bytes | Raw | None, count: int, openings: bytes) -> list[bytes]:
+    """The entries of a list that has no indexes. Each must start with one of `openings`."""
+    rows = list(map(bytes, decode(ARRAY, raw)))
+    if len(rows) != count or not all(row[0] in openings for row in rows):
+        raise SplitError(f"wanted a list of {count} results")
+    return rows
+
+
+def array(rows: Iterable[bytes]) -> bytes:
+    return b"[%s]" % b",".join(rows)
+
+
+def braced(object_members: bytes) -> bytes:
+    """The JSON object with these members, as `members` gives them."""
+    return b"{%s}" % object_members[1:]
+
+
+def is_filled(raw: Raw | None) -> bool:
+    """False for a field that is absent, null or empty."""
+    return raw is not None and _EMPTY.fullmatch(memoryview(raw)) is None
 
 
 def refuse_unknown_lists(fields: Mapping[str, Raw], count: int) -> None:
@@ -103,3 +128,17 @@ def new_id(prefix: str) -> str:
 
 def id_member(prefix: str | None) -> bytes:
     return b"" if prefix is None else b',"id":"%s"' % new_id(prefix).encode()
+
+
+def take_head(fields: Fields, count: int, *counted: str) -> tuple[Head, Json]:
+    """What remains of a reply once its rows are out, and its `counted` fields, decoded."""
+    refuse_unknown_lists(fields, count)
+    counts = take_values(fields, counted)
+    prefix = take_id_prefix(fields)
+    return (members(fields), prefix), counts
+
+
+def closing(head: Head, counts: Json) -> bytes:
+    """The end of a reply, after its rows: the head's fields, a new id and these counts."""
+    fields, prefix = head
+    return b"".join((fields, id_member(prefix), encoded_members(counts), b"}"))

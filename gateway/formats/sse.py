@@ -1,6 +1,7 @@
 """Server-sent events, read from bytes that may be cut anywhere."""
 
 import re
+from codecs import BOM_UTF8
 from typing import NamedTuple
 
 from gateway.formats.base import SplitError
@@ -28,6 +29,7 @@ class EventReader:
         self._data: list[bytes] = []
         self._data_bytes = 0
         self._after_cr = False
+        self._at_start = True
 
     def feed(self, chunk: bytes) -> list[Event]:
         """The events that this chunk completes. Comments are dropped."""
@@ -40,6 +42,9 @@ class EventReader:
         for tail in ended:
             line = bytes(self._line) + tail
             self._line.clear()
+            self._check_size(len(line))
+            if self._at_start:
+                line, self._at_start = line.removeprefix(BOM_UTF8), False
             field, _, value = line.partition(b":")
             if field == b"data":
                 self._data.append(value.removeprefix(b" "))
@@ -51,6 +56,9 @@ class EventReader:
                     events.append(Event(self._name, b"\n".join(self._data)))
                 self._name, self._data, self._data_bytes = b"", [], 0
         self._line += rest
-        if len(self._line) + self._data_bytes > MAX_EVENT_BYTES:
-            raise SplitError("an event is too large")
+        self._check_size(len(self._line))
         return events
+
+    def _check_size(self, line_bytes: int) -> None:
+        if line_bytes + self._data_bytes > MAX_EVENT_BYTES:
+            raise SplitError("an event is too large")

@@ -7,6 +7,13 @@ from gateway.formats.base import Json
 
 _OUTPUT_WORDS = ("completion", "output", "reasoning")
 _ADDENDS = (("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens"))
+# Counts that some providers put beside the count they are a part of.
+_PART_OF = {
+    "reasoning_tokens": "completion_tokens",
+    "cached_tokens": "prompt_tokens",
+    "num_cached_tokens": "prompt_tokens",
+    "prompt_token_details": "prompt_tokens",
+}
 _CACHED_INPUT = ("cache_creation_input_tokens", "cache_read_input_tokens")
 
 
@@ -38,23 +45,31 @@ def share_usage(usage: Any, inputs: Sequence[int], outputs: Sequence[int] = ()) 
 def _share(value: Any, inputs: Sequence[int], outputs: Sequence[int], least: int) -> list[Any]:
     if type(value) is int:
         return apportion(value, inputs, least=least)
+    if type(value) is float and value.is_integer():
+        return list(map(float, apportion(int(value), inputs, least=least)))
     if type(value) is float:
         return [value * share / 10**9 for share in apportion(10**9, inputs)]
     if type(value) is not dict or not value:
         return [value] * len(inputs)
     columns: dict[str, list[Any]] = {}
-    for name in sorted(value, key=lambda name: name.endswith("_details")):
-        parent = name.removesuffix("_details")
-        if parent != name and type(value.get(parent)) is int:
+    for name in sorted(value, key=lambda name: name in _PART_OF or name.endswith("_details")):
+        parent = _PART_OF.get(name) or name.removesuffix("_details")
+        if parent in columns and type(value[parent]) is int:
             columns[name] = _share(value[name], columns[parent], columns[parent], least=0)
         else:
             weights = outputs if any(word in name for word in _OUTPUT_WORDS) else inputs
             columns[name] = _share(value[name], weights, outputs, least)
     for names in _ADDENDS:
         parts = [name for name in names if type(value.get(name)) is int]
-        if len(parts) == 2 and value.get("total_tokens") == sum(value[name] for name in parts):
-            pairs = zip(columns[parts[0]], columns[parts[1]], strict=True)
-            columns["total_tokens"] = [first + second for first, second in pairs]
+        total = value.get("total_tokens")
+        if (
+            parts
+            and type(total) is int
+            and (rest := total - sum(map(value.__getitem__, parts))) >= 0
+        ):
+            addends = [apportion(rest, outputs), *(columns[name] for name in parts)]
+            columns["total_tokens"] = list(map(sum, zip(*addends, strict=True)))
+            break
     ordered = [columns[name] for name in value]
     return [dict(zip(value, row, strict=True)) for row in zip(*ordered, strict=True)]
 

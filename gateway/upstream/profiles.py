@@ -24,6 +24,10 @@ class Profile:
     first_prompt_usage: bool = False
     # A streamed choice's own usage comes with its last chunk.
     choice_usage: bool = False
+    # With `continuous_usage_stats`, each chunk of a stream carries its choice's usage so far.
+    running_usage: bool = False
+    # A content filter's verdict on a streamed choice can come after that choice's last token.
+    late_annotations: bool = False
     # Statuses, beyond 400, 413 and 422, that one item can cause.
     item_statuses: tuple[int, ...] = ()
     # Lower-case fragments of an error body that mean "out of money" whatever the status.
@@ -42,6 +46,7 @@ PROFILES = {
             auth_header="api-key",
             max_items=2048,
             max_tokens=300_000,
+            late_annotations=True,
         ),
         Profile(
             "anthropic",
@@ -61,9 +66,16 @@ PROFILES = {
         Profile(
             "voyage", ("api.voyageai.com",), max_items=1000, max_tokens=120_000, prompt_lists=False
         ),
-        Profile("vllm", max_items=1024, self_hosted=True, chat_batch=True),
-        Profile("sglang", self_hosted=True),
-        Profile("tei", max_items=32, max_bytes=2_000_000, self_hosted=True, item_statuses=(424,)),
+        Profile("vllm", max_items=1024, self_hosted=True, chat_batch=True, running_usage=True),
+        Profile("sglang", self_hosted=True, running_usage=True),
+        Profile(
+            "tei",
+            max_items=32,
+            max_bytes=2_000_000,
+            self_hosted=True,
+            prompt_lists=False,
+            item_statuses=(424,),
+        ),
         Profile("llamacpp", self_hosted=True, first_prompt_usage=True, choice_usage=True),
         Profile("ollama", self_hosted=True, prompt_lists=False),
         Profile("generic", self_hosted=True),
