@@ -6,7 +6,12 @@ from typing import Any
 import orjson
 
 from gateway.formats.base import SHORT_TOKENS, Format, Job, Json, Merged
-from gateway.formats.choices import USUAL_ANSWER_TOKENS, MergedChoices, choice_bytes
+from gateway.formats.choices import (
+    MAX_ANSWER_TOKENS,
+    USUAL_ANSWER_TOKENS,
+    MergedChoices,
+    choice_bytes,
+)
 from gateway.formats.items import can_share, estimate_tokens, output_limit
 from gateway.upstream.profiles import Profile
 
@@ -59,7 +64,7 @@ class ChatBatch(Format):
         if not can_share(shared, _SHARED_LISTS):
             return None
         limit = output_limit(shared)
-        answer = limit or USUAL_ANSWER_TOKENS
+        answer = limit if limit and limit <= MAX_ANSWER_TOKENS else USUAL_ANSWER_TOKENS
         alternatives = (shared.get("top_logprobs") or 0) if shared.get("logprobs") else None
         return Job(
             [messages],

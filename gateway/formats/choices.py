@@ -1,5 +1,6 @@
 """Splitting a whole reply that has `choices` for several prompts or conversations."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -15,8 +16,11 @@ from gateway.upstream.profiles import Profile
 
 # Charged for an answer without a limit, until its usage is known.
 USUAL_ANSWER_TOKENS = 256
+# A limit above this is no guide to an answer's length.
+MAX_ANSWER_TOKENS = 2**24
 
 _BYTES_PER_TOKEN = 4
+_PIECE = re.compile(r"[A-Za-z]{1,8}|\S")
 
 
 def choice_bytes(tokens: int, alternatives: Any) -> int:
@@ -34,7 +38,7 @@ def is_llamacpp(fields: Fields) -> bool:
 class MergedChoices(Merged):
     def __init__(self, jobs: Sequence[Job], profile: Profile, limit: int | None) -> None:
         self._seating = Seating(jobs)
-        self._shared = jobs[0].shared
+        self._jobs, self._shared = jobs, jobs[0].shared
         self._profile = profile
         self._limit = limit
 
@@ -111,7 +115,8 @@ class MergedChoices(Merged):
         given, made = count_tokens(counts.get("usage"))
         if given is None:
             return shares
-        inputs = [max(1, round(given * size / seating.sizes[0])) for size in seating.sizes]
+        sizes = [_pieces(item) for job in self._jobs for item in job.items]
+        inputs = [max(1, round(given * size / sizes[0])) for size in sizes]
         outputs = self._outputs(rows)
         # Some builds do add up the output.
         if abs(made - sum(outputs)) < abs(made - outputs[0]):
@@ -155,6 +160,11 @@ def _take_choices(fields: Fields) -> list[Fields]:
     if not all("text" in row or "message" in row for row in rows):
         raise SplitError("a choice has no answer")
     return rows
+
+
+def _pieces(prompt: Any) -> int:
+    """Tracks a tokenizer across prose, digits and CJK, which a length in bytes does not."""
+    return _PIECE.subn("", prompt)[1] if type(prompt) is str else len(prompt)
 
 
 def _length(raw: Raw | None) -> int:

@@ -6,7 +6,12 @@ from typing import Any
 import orjson
 
 from gateway.formats.base import SHORT_TOKENS, Demux, Format, Job, Json, Merged
-from gateway.formats.choices import USUAL_ANSWER_TOKENS, MergedChoices, choice_bytes
+from gateway.formats.choices import (
+    MAX_ANSWER_TOKENS,
+    USUAL_ANSWER_TOKENS,
+    MergedChoices,
+    choice_bytes,
+)
 from gateway.formats.completion_stream import CompletionDemux
 from gateway.formats.items import can_share, read_items
 from gateway.formats.seating import choices_per_prompt
@@ -148,7 +153,7 @@ def _is_count(value: Any) -> bool:
 def _limit(shared: Json) -> int | None:
     """This route knows only `max_tokens`, and 0 is valid: with `echo` it scores a prompt."""
     limit = shared.get("max_tokens")
-    return limit if type(limit) is int and 0 <= limit < 2**24 else None
+    return limit if type(limit) is int and 0 <= limit <= MAX_ANSWER_TOKENS else None
 
 
 def _take_usage_option(shared: Json) -> bool:
