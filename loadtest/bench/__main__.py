@@ -1,0 +1,78 @@
+"""Runs the benchmark's rows, each on servers of its own."""
+
+import argparse
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from time import monotonic
+
+from loadtest.bench import adaptive, composite, limited, model, overhead, peers, report, scale
+from loadtest.bench.row import Pace, Result
+from loadtest.command import Figure, run, show
+from loadtest.load import RunError
+from loadtest.rig import OUTPUT, Rig
+
+# A row's docstring is its title.
+ROWS: dict[str, Callable[[Rig, Pace], Awaitable[Result]]] = {
+    "cpu": overhead.cpu,
+    "redis-cpu": overhead.redis_cost,
+    "lone": overhead.lone,
+    "limit": limited.configured,
+    "limit-learned": limited.learned,
+    "sidecars": limited.sidecars,
+    "serial": adaptive.serial,
+    "unlimited": adaptive.unlimited,
+    "model": model.throughput,
+    "model-fleet": model.fleet,
+    "batch-size": model.batch_size,
+    "grouping": model.grouping,
+    "composite-long": composite.long_answers,
+    "composite-short": composite.short_answers,
+    "composite-garbled": composite.garbled,
+    "scale": scale.scale,
+    "memory": overhead.memory,
+    "peers": peers.peers,
+}
+
+
+async def bench(names: list[str], pace: Pace, folder: Path) -> bool:
+    missed, start_s = [], monotonic()
+    for name in names:
+        title = ROWS[name].__doc__ or name
+        print(f"\n[{monotonic() - start_s:3.0f} s] {name}: {title}")
+        try:
+            with Rig.named(f"bench-{name}") as rig:
+                result = await ROWS[name](rig, pace)
+        except (RunError, OSError) as error:
+            result = Result([Figure("could not be measured", str(error) or repr(error), met=False)])
+        if not show(result.figures):
+            missed.append(name)
+        report.record(folder, name, title, result, pace.quick)
+    verdict = f"Missed: {', '.join(missed)}" if missed else "No target missed"
+    print(f"\n{verdict}. {monotonic() - start_s:.0f} s. Table, JSON and charts: {folder}")
+    return not missed
+
+
+def _row_names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    for name in names:
+        if name not in ROWS:
+            raise argparse.ArgumentTypeError(f"no row {name!r}; choose from {', '.join(ROWS)}")
+    return names
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m loadtest.bench",
+        description="Measures every speed and memory target beside its baseline.",
+        epilog="rows:\n" + "\n".join(f"  {name:18} {row.__doc__}" for name, row in ROWS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--only", type=_row_names, metavar="NAME,...", help="run these rows")
+    parser.add_argument("--quick", action="store_true", help="shorter runs and rougher figures")
+    parser.add_argument("--output", type=Path, default=OUTPUT / "bench", metavar="FOLDER")
+    options = parser.parse_args()
+    run(lambda: bench(options.only or list(ROWS), Pace(options.quick), options.output))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The default settings against hand tuning, and against no gateway at all."""
+
+import asyncio
+from typing import Any
+
+from loadtest.bench.row import Pace, Panel, Result, at_most
+from loadtest.command import Figure
+from loadtest.load import Tally, open_loop, poisson
+from loadtest.processes import Gateway
+from loadtest.questions import embedding, endless
+from loadtest.rig import Rig
+from loadtest.simulated.behaviour import Behaviour
+
+SERIAL_UPSTREAM = Behaviour(call_ms=20, item_ms=0.25, one_at_a_time=True)
+DEFAULT_MAX_WAIT_MS = 20
+# (MAX_WAIT_MS, MAX_IN_FLIGHT), each with ADAPTIVE=false.
+FIXED = ((0, 1), (5, 1), (20, 1), (5, 2), (30, None))
+LEAD_IN_S = 1.0
+# A setting that cannot keep up has lost by then.
+GIVE_UP_S = 3.0
+
+
+def _candidates() -> dict[str, dict[str, Any]]:
+    return {"default": {}} | {
+        f"wait {wait_ms} ms, {slots or 'any'} in flight": {
+            "ADAPTIVE": "false",
+            "MAX_WAIT_MS": wait_ms,
+            "MAX_IN_FLIGHT": slots or "",
+        }
+        for wait_ms, slots in FIXED
+    }
+
+
+async def _p99_ms(gateway: Gateway, times_s: list[float], delay_s: float = 0.0) -> float:
+    await asyncio.sleep(delay_s)
+    tally = await open_loop(gateway.port, endless(embedding), times_s, GIVE_UP_S)
+    return tally.after(LEAD_IN_S).percentile_ms(99)
+
+
+async def serial(rig: Rig, pace: Pace) -> Result:
+    """A simulated upstream that takes one call at a time, 20 ms + 0.25 ms an item"""
+    gateways = {
+        name: await rig.gateway(await rig.simulated(SERIAL_UPSTREAM), **settings)
+        for name, settings in _candidates().items()
+    }
+    # A p99 at this rate needs a long run, but hardly any CPU, so the settings run side by side.
+    sparse_s = poisson((5, LEAD_IN_S + pace.seconds(30)))
+    runs = (_p99_ms(gateway, sparse_s, 0.037 * i) for i, gateway in enumerate(gateways.values()))
+    p99_ms = {"5/s": dict(zip(gateways, await asyncio.gather(*runs), strict=True))}
+    busy_s = pace.seconds(3)
+    # The step comes first, while every gateway has seen only light traffic.
+    for load, times_s in (
+        ("20 to 600/s", poisson((20, 2 * LEAD_IN_S), (600, max(1, pace.seconds(2))))),
+        ("200/s", poisson((200, LEAD_IN_S + busy_s))),
+        ("600/s", poisson((600, LEAD_IN_S + busy_s))),
+    ):
+        p99_ms[load] = {name: await _p99_ms(gateway, times_s) for name, gateway in gateways.items()}
+
+    figures = []
+    for load, by_setting in p99_ms.items():
+        best_ms, best = min((ms, name) for name, ms in by_setting.items() if name != "default")
+        ours_ms = by_setting["default"]
+        detail = f"times the best fixed setting's ({ours_ms:.0f} and {best_ms:.0f} ms: {best})"
+        figures.append(at_most(f"default p99 at {load}", ours_ms / best_ms, 1.25, detail))
+    bars = {name: [(load, p99_ms[load][name]) for load in p99_ms] for name in gateways}
+    title = "p99 on a simulated upstream that takes one call at a time"
+    return Result(figures, [Panel(title, "requests", "ms", bars)])
+
+
+async def unlimited(rig: Rig, pace: Pace) -> Result:
+    """An unlimited simulated upstream of 100 ms, where batching can only add latency"""
+    upstream = await rig.simulated(Behaviour(call_ms=100))
+    gateway = await rig.gateway(upstream)
+    figures, allowed_ms = [], 1.5 * DEFAULT_MAX_WAIT_MS
+    for rate_per_s in (20, 200, 1000):
+        tallies = {upstream: Tally(), gateway: Tally()}
+        for seed in pace.rounds(2):
+            times_s = poisson((rate_per_s, 2.5), seed=seed)
+            for server in tallies:
+                tallies[server] += (
+                    await open_loop(server.port, endless(embedding), times_s)
+                ).after(0.3)
+        direct_ms, ours_ms = (tally.percentile_ms(99) for tally in tallies.values())
+        figures.append(
+            Figure(
+                f"p99 at {rate_per_s:,} requests/s",
+                f"direct {ours_ms - direct_ms:+.0f} ms ({ours_ms:.0f} and {direct_ms:.0f} ms)",
+                f"at most direct + {allowed_ms:g} ms",
+                ours_ms - direct_ms <= allowed_ms,
+            )
+        )
+    return Result(figures)

@@ -1,0 +1,256 @@
+"""`make chaos`: three replicas and their Redis are killed, frozen and restarted under load."""
+
+import argparse
+import asyncio
+import signal
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from time import monotonic
+
+from redis.asyncio import Redis
+
+from loadtest.client import HOST, Client
+from loadtest.command import Figure, bounded, run, show
+from loadtest.load import Crowd, Outcome, Sample, Tally, ask
+from loadtest.processes import Gateway, Server
+from loadtest.questions import chat, embedding, endless, in_turn
+from loadtest.rig import Rig, Simulated
+from loadtest.simulated.behaviour import Behaviour
+
+REPLICAS = 3
+CALLERS_PER_REPLICA = 48
+# Longer than a lease, so that the others must take over.
+OUTAGE_S = 7.0
+RECOVERY_S = 10.0
+# Past the gateway's queue timeout, by which it must have answered one way or another.
+HUNG_S = 45.0
+LONGEST_TOP_UP_S = 300.0
+KEYS_GONE_S = 60.0
+
+CALM = Behaviour(call_ms=20, item_ms=0.1, answer_words=3, itemise=True)
+FAULTY = replace(CALM, refused_share=0.004, error_share=0.02, reset_share=0.02)
+
+
+@dataclass
+class Replica:
+    """A gateway with callers of its own, as a sidecar has."""
+
+    name: str
+    gateway: Gateway
+    # From its death until it was ready again.
+    dead_spans_s: list[tuple[float, float]] = field(default_factory=list)
+    frozen_spans_s: list[tuple[float, float]] = field(default_factory=list)
+    samples: list[tuple[str, Sample]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.client = Client(self.gateway.port)
+        merged = endless(embedding, self.name, dimensions=32)
+        # Tickets and streams hold slots too, and must survive the same faults.
+        plain = endless(chat, self.name, words=CALM.answer_words)
+        streamed = endless(chat, self.name, words=CALM.answer_words, stream=True)
+        self._workload = in_turn(*[merged] * 38, plain, streamed)
+
+    async def call(self) -> Sample:
+        question = next(self._workload)
+        sample = await ask(self.client, question, HUNG_S)
+        self.samples.append((question.text, sample))
+        return sample
+
+
+def overlaps(sample: Sample, spans_s: Sequence[tuple[float, float]]) -> bool:
+    return any(
+        sample.due_s <= end and start <= sample.due_s + sample.latency_s for start, end in spans_s
+    )
+
+
+def cause(sample: Sample, dead_spans_s: Sequence[tuple[float, float]], met_fault: bool) -> str:
+    """Why a request ended as it did. `met_fault`: it was in a call that the upstream failed."""
+    if sample.outcome is Outcome.BROKEN and overlaps(sample, dead_spans_s):
+        return "own replica"
+    if sample.outcome is Outcome.ERROR and met_fault and sample.status in (429, 500, 502, 503):
+        return "upstream"
+    if sample.outcome in (Outcome.OK, Outcome.WRONG, Outcome.HUNG):
+        return sample.outcome
+    return "other"
+
+
+@dataclass
+class Saboteur:
+    upstream: Simulated
+    redis: Server
+    replicas: list[Replica]
+    rejoined: list[bool] = field(default_factory=list)
+
+    async def wreak(self) -> None:
+        first, second, third = self.replicas
+        await asyncio.sleep(3)
+        await self._hold("a replica is killed", self._dead(first))
+        await self._hold("Redis is killed, and comes back empty", self._redis_dead())
+        await self._hold("a replica is frozen", self._frozen(second))
+        await self._hold("Redis is frozen", self._redis_frozen())
+        await self._hold("Redis is full", self._redis_full())
+        await self._hold("Redis restarts at once", self._redis_dead(), duration_s=0)
+        print("  the upstream starts to give 429s, 5xx and resets")
+        await self.upstream.behave(FAULTY)
+        await asyncio.sleep(OUTAGE_S)
+        await self._hold("a replica and Redis are killed", self._dead(third), self._redis_dead())
+        await self._hold("a replica is frozen", self._frozen(first))
+        await self.upstream.behave(CALM)
+
+    async def _hold(
+        self, story: str, *faults: AbstractAsyncContextManager[None], duration_s: float = OUTAGE_S
+    ) -> None:
+        print(f"  {story}")
+        async with AsyncExitStack() as stack:
+            for fault in faults:
+                await stack.enter_async_context(fault)
+            await asyncio.sleep(duration_s)
+        self.rejoined.append(await self._shares_batches_again())
+        await asyncio.sleep(1)
+
+    async def _shares_batches_again(self) -> bool:
+        """A replica's items can share a call with another's only through Redis."""
+        deadline_s = monotonic() + RECOVERY_S
+        await asyncio.sleep(0.5)
+        before = await self.upstream.counts()
+        while monotonic() < deadline_s:
+            await asyncio.sleep(0.2)
+            since = await self.upstream.counts() - before
+            if all(since[f"shared:{replica.name}"] for replica in self.replicas):
+                return True
+        print(f"    the replicas did not all share calls again within {RECOVERY_S:g} s")
+        return False
+
+    @asynccontextmanager
+    async def _dead(self, replica: Replica) -> AsyncIterator[None]:
+        start_s = monotonic()
+        replica.gateway.kill()
+        yield
+        await replica.gateway.start()
+        replica.dead_spans_s.append((start_s, monotonic()))
+
+    @asynccontextmanager
+    async def _frozen(self, replica: Replica) -> AsyncIterator[None]:
+        start_s = monotonic()
+        replica.gateway.send_signal(signal.SIGSTOP)
+        yield
+        replica.gateway.send_signal(signal.SIGCONT)
+        replica.frozen_spans_s.append((start_s, monotonic()))
+
+    @asynccontextmanager
+    async def _redis_dead(self) -> AsyncIterator[None]:
+        self.redis.kill()
+        yield
+        await self.redis.start()
+
+    @asynccontextmanager
+    async def _redis_frozen(self) -> AsyncIterator[None]:
+        self.redis.send_signal(signal.SIGSTOP)
+        yield
+        self.redis.send_signal(signal.SIGCONT)
+
+    @asynccontextmanager
+    async def _redis_full(self) -> AsyncIterator[None]:
+        async with Redis(host=HOST, port=self.redis.port) as connection:
+            await connection.config_set("maxmemory", 1)
+            yield
+            await connection.config_set("maxmemory", 0)
+
+
+async def keys_left(redis: Server) -> Figure:
+    start_s = monotonic()
+    async with Redis(host=HOST, port=redis.port) as connection:
+        while (keys := await connection.dbsize()) and monotonic() - start_s < KEYS_GONE_S:  # noqa: ASYNC110
+            await asyncio.sleep(0.5)
+    value = f"{keys} after {monotonic() - start_s:.0f} s"
+    return Figure("keys in the idle Redis", value, "none", keys == 0)
+
+
+def judge_requests(replicas: list[Replica], faulted: set[str], at_least: int) -> list[Figure]:
+    causes: Counter[str] = Counter()
+    others, slowest_s = Tally(), 0.0
+    for replica in replicas:
+        for text, sample in replica.samples:
+            why = cause(sample, replica.dead_spans_s, text in faulted)
+            causes[why] += 1
+            if why == "other":
+                others.samples.append(sample)
+            if why == "ok" and text not in faulted and not overlaps(sample, replica.frozen_spans_s):
+                slowest_s = max(slowest_s, sample.latency_s)
+    return [
+        Figure("answers checked", f"{causes['ok']:,}", f"{at_least:,}", causes["ok"] >= at_least),
+        Figure("wrong answers", str(causes["wrong"]), "none", not causes["wrong"]),
+        Figure("hung requests", str(causes["hung"]), "none", not causes["hung"]),
+        Figure(
+            "failed by Redis, by another replica, or for no known reason",
+            str(others.failures or 0),
+            "none",
+            not others.samples,
+        ),
+        Figure(
+            "slowest answer from a healthy replica and upstream call",
+            f"{slowest_s:.1f} s",
+            f"{RECOVERY_S:g} s",
+            slowest_s <= RECOVERY_S,
+        ),
+        Figure("failed while their own replica was dead", str(causes["own replica"])),
+        Figure("failed by an upstream fault that they met", str(causes["upstream"])),
+    ]
+
+
+def judge_calls(counts: Counter[str], rejoined: list[bool]) -> list[Figure]:
+    injected = f"{counts['refused']} 429s, {counts['errors']} 5xx, {counts['resets']} resets"
+    repeated = (
+        f"{counts['repeated_calls']} of {counts['calls']:,} ({counts['repeated_items']} items)"
+    )
+    return [
+        Figure(
+            "faults after which all replicas shared calls again",
+            f"{sum(rejoined)} of {len(rejoined)}",
+            f"all, within {RECOVERY_S:g} s",
+            all(rejoined),
+        ),
+        Figure("faults from the simulated upstream", injected),
+        Figure("upstream calls that repeated work already accepted", repeated),
+    ]
+
+
+async def chaos(at_least: int) -> bool:
+    with Rig.named("chaos") as rig:
+        upstream, redis = await rig.simulated(CALM), await rig.redis()
+        # A limit on slots makes a dead replica's leases matter to the others.
+        gateways = await rig.fleet(REPLICAS, upstream, redis, MAX_IN_FLIGHT=6)
+        replicas = [Replica(f"replica{i}", gateway) for i, gateway in enumerate(gateways)]
+        print(f"{REPLICAS} replicas, one Redis, a simulated upstream. Logs: {rig.folder}")
+        callers = Crowd([replica.call for replica in replicas] * CALLERS_PER_REPLICA)
+        saboteur = Saboteur(upstream, redis, replicas)
+        try:
+            await saboteur.wreak()
+            deadline_s = monotonic() + LONGEST_TOP_UP_S
+            while Tally(callers.samples).served < at_least and monotonic() < deadline_s:  # noqa: ASYNC110
+                await asyncio.sleep(1)
+            await callers.finish()
+        finally:
+            await callers.leave()
+        print("Waiting for Redis to empty ...")
+        figures = judge_requests(replicas, await upstream.faulted_texts(), at_least)
+        figures += judge_calls(await upstream.counts(), saboteur.rejoined)
+        return show([*figures, await keys_left(redis)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.chaos", description=__doc__)
+    parser.add_argument(
+        "--requests",
+        type=bounded(int, 1, 500_000),
+        default=50_000,
+        help="go on after the last fault until this many are answered (default: %(default)s)",
+    )
+    options = parser.parse_args()
+    run(lambda: chaos(options.requests))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""A lean HTTP/1.1 client for loopback.
+
+The load shares its cores with what it measures, and a general client costs about as much CPU
+a request as the proxy under test.
+"""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any, cast
+
+import orjson
+
+HOST = "127.0.0.1"
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    head: bytes  # In lower case.
+    body: bytes
+
+    def header(self, name: str) -> str | None:
+        value = header_value(self.head, name.encode())
+        return None if value is None else value.decode()
+
+
+def header_value(head: bytes, name: bytes) -> bytes | None:
+    """`head` is in lower case and each of its lines ends in CRLF."""
+    start = head.find(b"\r\n" + name + b":")
+    if start < 0:
+        return None
+    start += len(name) + 3
+    return head[start : head.index(b"\r\n", start)].strip()
+
+
+def post(path: str, body: Any, headers: dict[str, str] | None = None) -> bytes:
+    payload = orjson.dumps(body)
+    more = "".join(f"{name}: {value}\r\n" for name, value in headers.items()) if headers else ""
+    head = (
+        f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nAuthorization: Bearer sk-loadtest\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(payload)}\r\n{more}\r\n"
+    )
+    return head.encode() + payload
+
+
+def get(path: str) -> bytes:
+    return f"GET {path} HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode()
+
+
+class ReplyParser:
+    """Reads one reply that is framed by length or by chunks."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+        self._head = b""
+        self._length: int | None = None
+        self._chunks: list[bytearray] = []
+
+    def feed(self, data: bytes) -> Reply | None:
+        self._buffer += data
+        if not self._head:
+            end = self._buffer.find(b"\r\n\r\n")
+            if end < 0:
+                return None
+            self._head = bytes(self._buffer[: end + 2]).lower()
+            del self._buffer[: end + 4]
+            if header_value(self._head, b"transfer-encoding") != b"chunked":
+                self._length = int(header_value(self._head, b"content-length") or 0)
+        if self._length is None:
+            body = self._read_chunks()
+        else:
+            body = bytes(self._buffer) if len(self._buffer) >= self._length else None
+        return None if body is None else Reply(int(self._head[9:12]), self._head, body)
+
+    def _read_chunks(self) -> bytes | None:
+        while (line_end := self._buffer.find(b"\r\n")) >= 0:
+            size = int(self._buffer[:line_end], 16)
+            end = line_end + 2 + size
+            if len(self._buffer) < end + 2:
+                break
+            if size == 0:
+                return b"".join(self._chunks)
+            self._chunks.append(self._buffer[line_end + 2 : end])
+            del self._buffer[: end + 2]
+        return None
+
+
+class _Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+    _parser: ReplyParser
+    _waiter: asyncio.Future[Reply] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def exchange(self, request: bytes) -> asyncio.Future[Reply]:
+        self._parser = ReplyParser()
+        self._waiter = asyncio.get_running_loop().create_future()
+        self.transport.write(request)
+        return self._waiter
+
+    def data_received(self, data: bytes) -> None:
+        if self._waiter and not self._waiter.done() and (reply := self._parser.feed(data)):
+            self._waiter.set_result(reply)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_exception(ConnectionResetError("closed before the reply ended"))
+
+
+class Client:
+    """Kept-alive connections to one port. It never retries, so no failure is hidden."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._idle: list[_Connection] = []
+
+    async def send(self, request: bytes, timeout_s: float = 10) -> Reply:
+        """Raises TimeoutError, or another OSError if the connection fails."""
+        async with asyncio.timeout(timeout_s):
+            connection = self._reuse() or await self._connect()
+            try:
+                reply = await connection.exchange(request)
+            except BaseException:
+                connection.transport.abort()
+                raise
+        if b"\r\nconnection: close" in reply.head:
+            connection.transport.close()
+        else:
+            self._idle.append(connection)
+        return reply
+
+    def hang_up(self) -> None:
+        """Close the idle connections. The client can still be used."""
+        while self._idle:
+            self._idle.pop().transport.abort()
+
+    def _reuse(self) -> _Connection | None:
+        while self._idle:
+            connection = self._idle.pop()
+            if not connection.transport.is_closing():
+                return connection
+        return None
+
+    async def _connect(self) -> _Connection:
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(_Connection, HOST, self._port))[1]
+
+
+async def fetch(port: int, request: bytes, timeout_s: float = 10) -> Reply:
+    """One exchange on a connection of its own."""
+    client = Client(port)
+    try:
+        return await client.send(request, timeout_s)
+    finally:
+        client.hang_up()

@@ -1,0 +1,1 @@
+"""A simulated LLM API: no model, only its timing, limits and faults."""

@@ -1,0 +1,27 @@
+"""The knobs of the simulated upstream. With none set it answers at once and never fails."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Behaviour:
+    call_ms: float = 0.0
+    item_ms: float = 0.0
+    one_at_a_time: bool = False
+    # Calls allowed in any second. 0: no limit.
+    calls_per_s: int = 0
+
+    # Chat. A system message that was seen before is cached and costs no prefill.
+    prefill_ms_per_token: float = 0.0
+    decode_ms_per_token: float = 0.0
+    answer_words: int = 1
+    # The share of composite replies that are prose instead of JSON.
+    garbled_share: float = 0.0
+
+    # Shares of calls that fail.
+    refused_share: float = 0.0
+    error_share: float = 0.0
+    reset_share: float = 0.0
+
+    # Remember every item, to count repeats, tokens by label and who met a fault.
+    itemise: bool = False

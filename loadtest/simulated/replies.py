@@ -1,0 +1,134 @@
+"""Turns a request body into the work it causes and the reply it earns, in OpenAI's shapes."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from loadtest.simulated import answers
+from loadtest.simulated.answers import CHARS_PER_TOKEN, count_tokens
+from loadtest.simulated.behaviour import Behaviour
+
+MAX_DIMENSIONS = 8192
+MAX_CACHED_PROMPTS = 1000
+
+
+@dataclass(slots=True)
+class Work:
+    items: list[str]
+    prompt_tokens: int
+    body: bytes = b""
+    # For a stream, in place of the body: one for each token, then one that ends it.
+    events: list[bytes] = field(default_factory=list)
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    garbled: bool = False
+
+
+def error_body(message: str, kind: str, code: str | None = None) -> bytes:
+    return orjson.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
+
+
+def embed(request: dict[str, Any]) -> Work:
+    items = request["input"] if isinstance(request["input"], list) else [request["input"]]
+    dimensions = request.get("dimensions") or answers.DIMENSIONS
+    if not answers.OWN_VALUES < dimensions <= MAX_DIMENSIONS:
+        raise ValueError(f"dimensions must be {answers.OWN_VALUES + 1} to {MAX_DIMENSIONS}")
+    if request.get("encoding_format") == "base64":
+        vectors = [b'"%b"' % answers.packed(item, dimensions).encode() for item in items]
+    else:
+        vectors = [answers.vector_json(item, dimensions) for item in items]
+    rows = b",".join(
+        b'{"object":"embedding","index":%d,"embedding":%b}' % row for row in enumerate(vectors)
+    )
+    tokens = sum(map(count_tokens, items))
+    usage = b'{"prompt_tokens":%d,"total_tokens":%d}' % (tokens, tokens)
+    model = orjson.dumps(request["model"])
+    body = b'{"object":"list","data":[%b],"model":%b,"usage":%b}' % (rows, model, usage)
+    return Work(items, tokens, body)
+
+
+class ChatModel:
+    def __init__(self) -> None:
+        self._cached_prompts: set[str] = set()
+        self._chance = random.Random(1)
+
+    def complete(self, request: dict[str, Any], behaviour: Behaviour) -> Work:
+        texts = [_text_of(message) for message in request["messages"]]
+        composite = _composite_items(request, texts[-1])
+        work = Work(
+            list(composite.values()) or texts[-1:],
+            sum(map(count_tokens, texts)),
+            cached_tokens=self._cached_tokens(texts[0]) if len(texts) > 1 else 0,
+            garbled=bool(composite) and self._chance.random() < behaviour.garbled_share,
+        )
+        written = [answers.completion(item, behaviour.answer_words) for item in work.items]
+        if work.garbled:
+            content = "Here you are: " + ", ".join(written)
+        elif composite:
+            content = orjson.dumps(dict(zip(composite, written, strict=True))).decode()
+        else:
+            [content] = written
+        finish_reason = "stop"
+        limit = request.get("max_completion_tokens") or request.get("max_tokens")
+        if limit and count_tokens(content) > limit:
+            content, finish_reason = content[: limit * CHARS_PER_TOKEN], "length"
+        work.output_tokens = count_tokens(content)
+        if request.get("stream"):
+            work.events = _events(request, content, finish_reason, work)
+        else:
+            message = {"role": "assistant", "content": content}
+            choice = {"index": 0, "message": message, "finish_reason": finish_reason}
+            work.body = _envelope(request, "chat.completion", [choice], usage=_usage(work))
+        return work
+
+    def _cached_tokens(self, prompt: str) -> int:
+        if prompt in self._cached_prompts:
+            return count_tokens(prompt)
+        if len(self._cached_prompts) < MAX_CACHED_PROMPTS:
+            self._cached_prompts.add(prompt)
+        return 0
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def _composite_items(request: dict[str, Any], last_text: str) -> dict[str, str]:
+    """Ids to texts, if the last message is such an object and the schema asks for those ids."""
+    try:
+        ids = request["response_format"]["json_schema"]["schema"]["required"]
+        items = orjson.loads(last_text)
+    except (KeyError, TypeError, ValueError):
+        return {}
+    return items if isinstance(items, dict) and set(items) == set(ids) else {}
+
+
+def _usage(work: Work) -> dict[str, Any]:
+    return {
+        "prompt_tokens": work.prompt_tokens,
+        "completion_tokens": work.output_tokens,
+        "total_tokens": work.prompt_tokens + work.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": work.cached_tokens},
+    }
+
+
+def _envelope(request: dict[str, Any], kind: str, choices: list[Any], **more: Any) -> bytes:
+    head = {"id": "chatcmpl-simulated", "object": kind, "created": 1, "model": request["model"]}
+    return orjson.dumps({**head, "choices": choices, **more})
+
+
+def _events(request: dict[str, Any], content: str, finish_reason: str, work: Work) -> list[bytes]:
+    def event(choices: list[Any], **more: Any) -> bytes:
+        return b"data: %b\n\n" % _envelope(request, "chat.completion.chunk", choices, **more)
+
+    starts = range(0, len(content), CHARS_PER_TOKEN)
+    deltas = [{"content": content[start : start + CHARS_PER_TOKEN]} for start in starts]
+    deltas[0]["role"] = "assistant"
+    events = [event([{"index": 0, "delta": delta, "finish_reason": None}]) for delta in deltas]
+    ending = event([{"index": 0, "delta": {}, "finish_reason": finish_reason}])
+    if (request.get("stream_options") or {}).get("include_usage"):
+        ending += event([], usage=_usage(work))
+    return [*events, ending + b"data: [DONE]\n\n"]

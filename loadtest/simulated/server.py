@@ -1,0 +1,157 @@
+"""The simulated upstream's HTTP side: limits, faults and timing.
+
+It is a bare asyncio protocol, so that it is never the bottleneck of a run.
+"""
+
+import asyncio
+import random
+import socket
+import struct
+from contextlib import nullcontext
+from http import HTTPStatus
+from time import monotonic
+from typing import cast
+
+import orjson
+
+from loadtest.client import header_value
+from loadtest.simulated.behaviour import Behaviour
+from loadtest.simulated.ledger import Ledger
+from loadtest.simulated.limiter import SlidingWindow
+from loadtest.simulated.replies import ChatModel, Work, embed, error_body
+
+MAX_REQUEST_BYTES = 64 * 2**20
+_STREAM_HEAD = (
+    b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n%b\r\n"
+)
+
+
+class Exchange(asyncio.Protocol):
+    """One connection. Requests are framed by Content-Length and come one at a time."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, upstream: "Upstream") -> None:
+        self._upstream = upstream
+        self._buffer = bytearray()
+        self.task: asyncio.Task[None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.task:
+            self.task.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._buffer += data
+        if len(self._buffer) > MAX_REQUEST_BYTES:
+            self.reset()
+        elif (head_end := self._buffer.find(b"\r\n\r\n")) >= 0:
+            head = bytes(self._buffer[: head_end + 2]).lower()
+            end = head_end + 4 + int(header_value(head, b"content-length") or 0)
+            if len(self._buffer) >= end:
+                body = bytes(self._buffer[head_end + 4 : end])
+                del self._buffer[:end]
+                self._upstream.handle(self, head.split(b" ", 2)[1], body)
+
+    def respond(self, status: int, body: bytes, headers: bytes = b"") -> None:
+        self.transport.write(
+            b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\n%b\r\n%b"
+            % (status, HTTPStatus(status).phrase.encode(), len(body), headers, body)
+        )
+
+    def reset(self) -> None:
+        linger_never = struct.pack("ii", 1, 0)
+        raw = self.transport.get_extra_info("socket")
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger_never)
+        self.transport.abort()
+
+
+class Upstream:
+    def __init__(self, behaviour: Behaviour) -> None:
+        self._ledger = Ledger()
+        self._chat = ChatModel()
+        self._chance = random.Random(1)
+        self._turn = asyncio.Lock()
+        self._behave(behaviour)
+
+    def _behave(self, behaviour: Behaviour) -> None:
+        self._behaviour = behaviour
+        self._window = SlidingWindow(behaviour.calls_per_s) if behaviour.calls_per_s else None
+
+    def handle(self, exchange: Exchange, path: bytes, body: bytes) -> None:
+        try:
+            if path.endswith(b"/embeddings"):
+                self._call(exchange, embed(orjson.loads(body)))
+            elif path.endswith(b"/chat/completions"):
+                self._call(exchange, self._chat.complete(orjson.loads(body), self._behaviour))
+            elif path == b"/counts":
+                exchange.respond(200, orjson.dumps(self._ledger.counts))
+            elif path == b"/faulted":
+                exchange.respond(200, orjson.dumps(list(self._ledger.faulted)))
+            elif path == b"/behaviour":
+                self._behave(Behaviour(**orjson.loads(body)))
+                exchange.respond(200, b"{}")
+            else:
+                exchange.respond(404, error_body("No such route", "invalid_request_error"))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            exchange.respond(400, error_body(repr(error), "invalid_request_error"))
+
+    def _call(self, exchange: Exchange, work: Work) -> None:
+        behaviour, now_s = self._behaviour, monotonic()
+        admitted = self._window is None or self._window.admit(now_s)
+        headers = self._window.headers(now_s) if self._window else b""
+        if fault := self._draw_fault() if admitted else "refused":
+            self._ledger.fail(work, fault, behaviour.itemise)
+            self._fail(exchange, fault, headers)
+            return
+        self._ledger.accept(work, behaviour.itemise)
+        reading_ms = (
+            behaviour.call_ms
+            + behaviour.item_ms * len(work.items)
+            + behaviour.prefill_ms_per_token * (work.prompt_tokens - work.cached_tokens)
+        )
+        if reading_ms or behaviour.decode_ms_per_token or work.events:
+            exchange.task = asyncio.create_task(self._work(exchange, work, reading_ms, headers))
+        else:
+            exchange.respond(200, work.body, headers)
+
+    def _draw_fault(self) -> str | None:
+        behaviour, draw = self._behaviour, self._chance.random()
+        for fault, share in (
+            ("refused", behaviour.refused_share),
+            ("errors", behaviour.error_share),
+            ("resets", behaviour.reset_share),
+        ):
+            if draw < share:
+                return fault
+            draw -= share
+        return None
+
+    def _fail(self, exchange: Exchange, fault: str, headers: bytes) -> None:
+        if fault == "refused":
+            body = error_body("Rate limit reached for requests", "requests", "rate_limit_exceeded")
+            exchange.respond(429, body, headers + b"Retry-After: 1\r\n")
+        elif fault == "errors":
+            status = self._chance.choice((500, 502, 503))
+            exchange.respond(status, error_body("Simulated failure", "server_error"), headers)
+        else:
+            exchange.reset()
+
+    async def _work(
+        self, exchange: Exchange, work: Work, reading_ms: float, headers: bytes
+    ) -> None:
+        token_s = self._behaviour.decode_ms_per_token / 1000
+        async with self._turn if self._behaviour.one_at_a_time else nullcontext():
+            if not work.events:
+                await asyncio.sleep(reading_ms / 1000 + token_s * work.output_tokens)
+                exchange.respond(200, work.body, headers)
+                return
+            await asyncio.sleep(reading_ms / 1000)
+            exchange.transport.write(_STREAM_HEAD % headers)
+            *tokens, ending = work.events
+            for event in tokens:
+                await asyncio.sleep(token_s)
+                exchange.transport.write(b"%x\r\n%b\r\n" % (len(event), event))
+            exchange.transport.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(ending), ending))
