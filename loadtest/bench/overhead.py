@@ -48,8 +48,8 @@ async def measure_cost(servers: Sequence[Server], workload: Workload, duration_s
     return await _cost_of(closed_loop([servers[0].port], workload, CALLERS, duration_s), servers)
 
 
-def median_cost(costs: Sequence[Cost]) -> Cost:
-    return sorted(costs, key=lambda cost: cost.total_us)[len(costs) // 2]
+def _ratio(pair: tuple[Cost, Cost]) -> float:
+    return pair[0].total_us / pair[1].total_us
 
 
 async def cpu(rig: Rig, pace: Pace) -> Result:
@@ -65,22 +65,24 @@ async def cpu(rig: Rig, pace: Pace) -> Result:
     }
     for server in (bare, local, shared):
         await measure_cost([server], endless(embedding), 0.5)
-    ours, theirs = defaultdict(list), defaultdict(list)
-    for _, (name, (workload, servers, _)) in itertools.product(pace.rounds(3), cases.items()):
-        theirs[name].append(await measure_cost([bare], workload, 1.5))
-        ours[name].append(await measure_cost(servers, workload, 1.5))
+    pairs = defaultdict(list)
+    for _, (name, (workload, servers, _)) in itertools.product(pace.rounds(5), cases.items()):
+        baseline = await measure_cost([bare], workload, 1)
+        pairs[name].append((await measure_cost(servers, workload, 1), baseline))
 
     figures, bars = [], {"bare proxy": [], "batchgate": []}
     for name, (_, _, limit) in cases.items():
-        cost, baseline = median_cost(ours[name]), median_cost(theirs[name])
+        ranked = sorted(pairs[name], key=_ratio)
+        cost, baseline = ranked[len(ranked) // 2]
         detail = (
             f"bare proxies ({cost.total_us:.0f} and {baseline.total_us:.0f} µs; "
-            f"{cost.served_per_s:,.0f} and {baseline.served_per_s:,.0f} requests/s)"
+            f"{cost.served_per_s:,.0f} and {baseline.served_per_s:,.0f} requests/s; "
+            f"rounds from {_ratio(ranked[0]):.2f} to {_ratio(ranked[-1]):.2f})"
         )
         figures.append(at_most(name, cost.total_us / baseline.total_us, limit, detail))
         bars["bare proxy"].append((name, baseline.total_us))
         bars["batchgate"].append((name, cost.total_us))
-    redis_us = median(cost.cpu_us[1] for cost in ours["base64 through Redis"])
+    redis_us = median(cost.cpu_us[1] for cost, _ in pairs["base64 through Redis"])
     figures.append(Figure("Redis's own CPU, one busy replica", f"{redis_us:.1f} µs a request"))
     for name, gateway in (("in process", local), ("through Redis", shared)):
         used_mb = gateway.memory_mb()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from loadtest.bench.overhead import measure_cost, median_cost
+from loadtest.bench.overhead import measure_cost
 from loadtest.bench.row import Pace, Panel, Result
 from loadtest.client import HOST
 from loadtest.command import Figure
@@ -133,12 +133,16 @@ async def peers(rig: Rig, pace: Pace) -> Result:
     for _, (name, (server, headers)) in itertools.product(pace.rounds(3), entrants.items()):
         workload = endless(embedding, headers=headers)
         costs[name].append(await measure_cost([server], workload, 1.5))
+    medians = {
+        name: sorted(rounds, key=lambda cost: cost.total_us)[len(rounds) // 2]
+        for name, rounds in costs.items()
+    }
     figures, bars = [], []
     for name, (server, headers) in entrants.items():
-        cost = median_cost(costs[name])
+        cost = medians[name]
         alone = await closed_loop([server.port], endless(embedding, headers=headers), 1, 0.7)
         value = (
-            f"{cost.total_us / median_cost(costs['bare proxy']).total_us:.2f} bare proxies of CPU "
+            f"{cost.total_us / medians['bare proxy'].total_us:.2f} bare proxies of CPU "
             f"({cost.total_us:,.0f} µs), {cost.served_per_s:,.0f} requests/s, "
             f"lone p50 {alone.percentile_ms(50):.2f} ms, {server.memory_mb():.0f} MB"
         )
