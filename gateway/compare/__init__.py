@@ -1,0 +1,1 @@
+"""`batchgate compare`: what merging would do to the answers and the bill, on real requests."""
