@@ -7,7 +7,8 @@ import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterable
-from typing import NamedTuple, NoReturn, TypeVar
+from io import TextIOWrapper
+from typing import NamedTuple, NoReturn, TypeVar, cast
 
 import uvloop
 
@@ -56,7 +57,7 @@ def run(prepare: Callable[[], Awaitable[bool]], stopped_status: int = 130) -> No
     `prepare` is called before the event loop starts, so it may block, on a download say.
     """
     _allow_open_files()
-    sys.stdout.reconfigure(line_buffering=True)
+    cast(TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)
     # A pause to collect garbage in this process would be counted as the gateway's latency.
     gc.freeze()
     gc.set_threshold(100_000, 50, 100)

@@ -70,7 +70,7 @@ async def cpu(rig: Rig, pace: Pace) -> Result:
         baseline = await measure_cost([bare], workload, 1)
         pairs[name].append((await measure_cost(servers, workload, 1), baseline))
 
-    figures, bars = [], {"bare proxy": [], "batchgate": []}
+    figures, bars = [], defaultdict(list)
     for name, (_, _, limit) in cases.items():
         ranked = sorted(pairs[name], key=_ratio)
         cost, baseline = ranked[len(ranked) // 2]

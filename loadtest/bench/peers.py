@@ -119,7 +119,7 @@ async def _start(rig: Rig, name: str, upstream: Server) -> tuple[Server, dict[st
 async def peers(rig: Rig, pace: Pace) -> Result:
     """Peers: base64 embeddings, 128 callers, instant simulated upstream, one worker each"""
     upstream = await rig.simulated()
-    entrants = {
+    entrants: dict[str, tuple[Server, dict[str, str]]] = {
         "bare proxy": (await rig.bare_proxy(upstream), {}),
         "batchgate": (await rig.gateway(upstream), {}),
     }
@@ -148,5 +148,7 @@ async def peers(rig: Rig, pace: Pace) -> Result:
         )
         figures.append(Figure(name, value))
         bars.append((name, cost.total_us))
-    chart = Panel("CPU per request, simulated upstream", "", "µs", {"": bars}, log_y=True)
+    chart = Panel(
+        "CPU per request, simulated upstream", "", "µs (log scale)", {"": bars}, log_y=True
+    )
     return Result(figures + skipped, [chart])

@@ -1,8 +1,9 @@
 """What a row of the benchmark is given, and what it hands back."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loadtest.command import Figure
 
@@ -24,7 +25,7 @@ class Panel:
     title: str
     x_label: str
     y_label: str
-    series: dict[str, list[tuple[float | str, float]]]
+    series: Mapping[str, Sequence[tuple[Any, float]]]
     log_x: bool = False
     log_y: bool = False
 
