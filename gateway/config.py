@@ -171,7 +171,7 @@ def load_config(settings: Settings, environ: Mapping[str, str]) -> Config:
     guarded = config.has_keys or settings.listen.is_loopback or settings.allow_anonymous
     if holds_key and not guarded:
         raise SettingError(
-            f"{PREFIX}LISTEN={settings.listen} would let anyone who can reach it spend the upstream "
+            f"{PREFIX}LISTEN={settings.listen} would let anyone who reaches it spend the upstream "
             f"key: give tenants keys, listen on loopback, or set {PREFIX}ALLOW_ANONYMOUS=true"
         )
     return config
@@ -237,7 +237,7 @@ class _File:
         shown = "" if key in _UNSHOWN else f" = {value!r}"
         allowed = f"a list of strings, each {kind.allowed}" if wanted is tuple else kind.allowed
         quotes = ", without quotes" if type(value) is str and wanted in (int, float, bool) else ""
-        self._refuse(f"{where}.{key}{shown} is not allowed: it must be {allowed}{quotes}")
+        return self._refuse(f"{where}.{key}{shown} is not allowed: it must be {allowed}{quotes}")
 
     def _secret(self, where: str, variable: str) -> str:
         secret = read_secret(self._environ, variable)
@@ -266,7 +266,10 @@ class _File:
         given = self._table(where, table, _UPSTREAM_KEYS)
         if "url" not in given:
             self._refuse(f"{where}.url is missing: it must be {values.HTTP_URL.allowed}")
-        inherited = {"max_batch_size": default.max_batch_size, "max_wait_ms": default.max_wait_ms}
+        inherited: dict[str, Any] = {
+            "max_batch_size": default.max_batch_size,
+            "max_wait_ms": default.max_wait_ms,
+        }
         upstream = Upstream(name, **(inherited | given))
         if bool(upstream.keep_warm_s) != bool(upstream.keep_warm_model):
             self._refuse(f"{where}: keep_warm_s and keep_warm_model must be set together")
@@ -297,5 +300,5 @@ class _File:
             for digest in tenant.key_sha256:
                 if owners.setdefault(digest, name) != name:
                     self._refuse(
-                        f"tenants.{name} has the key of tenants.{owners[digest]}: each needs its own"
+                        f"tenants.{name} needs its own key, not that of tenants.{owners[digest]}"
                     )

@@ -10,7 +10,7 @@ from gateway.scheduling.model import (
     Feedback,
     Grant,
     Limits,
-    Listener,
+    LocalListener,
     now_ms,
 )
 from gateway.scheduling.queue import Queue
@@ -19,14 +19,14 @@ from gateway.scheduling.queue import Queue
 class LocalScheduler:
     state = "local"
 
-    def __init__(self, queue: Queue, listener: Listener) -> None:
+    def __init__(self, queue: Queue, listener: LocalListener) -> None:
         self.queue = queue
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._soon: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_ms = math.inf
-        self._expiring: dict[Entry, None] = {}
+        self.expiring: dict[Entry, None] = {}
         self._draining = False
 
     async def start(self) -> None:
@@ -50,11 +50,11 @@ class LocalScheduler:
         self._stir()
 
     def withdraw(self, entry: Entry) -> None:
-        self._expiring.pop(entry, None)
+        self.expiring.pop(entry, None)
         self.queue.remove(entry, now_ms())
 
     def expire(self, entry: Entry) -> None:
-        self._expiring[entry] = None
+        self.expiring[entry] = None
         self._stir()
 
     def drain(self) -> None:
@@ -86,7 +86,7 @@ class LocalScheduler:
 
     def _run(self) -> None:
         self._soon, now = None, now_ms()
-        expiring, self._expiring = self._expiring, {}
+        expiring, self.expiring = self.expiring, {}
         expired = [entry for entry in expiring if self.queue.remove(entry, now)]
         grants = self.queue.cut(now)
         wake_ms = self.queue.wake_at_ms()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
-# The share of a rate limit that is used. Providers check short windows, and calls arrive with jitter.
+# The share of a rate limit that is used: providers check short windows, and timing has jitter.
 PACE_MARGIN = 0.97
 
 
@@ -165,7 +165,7 @@ class Feedback(NamedTuple):
 NO_FEEDBACK = Feedback()
 
 
-class Listener(Protocol):
+class LocalListener(Protocol):
     """How a scheduler reports. It is never called from within a call to the scheduler."""
 
     def granted(self, grant: Grant) -> None:
@@ -173,6 +173,10 @@ class Listener(Protocol):
 
     def expired(self, entry: Entry) -> None:
         """It was still waiting at `expire`, and will never be sent."""
+
+
+class Listener(LocalListener, Protocol):
+    """What only a scheduler that is shared between replicas has to report."""
 
     def answered(self, entry: Entry, outcome: Any) -> None:
         """Another replica led its batch."""

@@ -133,10 +133,12 @@ class Queue:
             extra = feedback.used.get(flow.id, estimate) - estimate if feedback.used else 0
             excess += extra
             self._settle(flow, estimate, extra, weight, now_ms)
-        self._token_at_ms += excess * self._limits.token_ms
+        self._token_at_ms = spend(
+            self._token_at_ms, excess * self._limits.token_ms, now_ms, BURST_MS
+        )
         if scope := lease.scope:
             scope.in_flight -= 1
-            scope.token_at_ms += excess * scope.token_ms * self._replicas
+            scope.spend_tokens(excess * self._replicas, now_ms)
             if feedback.pace:
                 scope.learn(feedback.pace, now_ms)
         if group := lease.group:
@@ -295,7 +297,7 @@ class Queue:
                 clocks = tenant.request_at_ms, tenant.token_at_ms
                 clocks = tenant.after(clocks, entry.tokens, now_ms, self._replicas)
                 tenant.request_at_ms, tenant.token_at_ms = clocks
-        lead.tenant.token_at_ms += rules.base_tokens * lead.tenant.terms.token_ms * self._replicas
+        lead.tenant.spend_tokens(rules.base_tokens * self._replicas, now_ms)
         for flow, estimate in estimates.items():
             weight = flow.tenant.terms.weight
             lease.charges[flow] = estimate, weight
@@ -356,7 +358,7 @@ class Queue:
         flow.pending = flow.pending - estimate / weight if flow.in_flight else 0
         flow.served += extra / weight
         tenant = flow.tenant
-        tenant.token_at_ms += extra * tenant.terms.token_ms * self._replicas
+        tenant.spend_tokens(extra * self._replicas, now_ms)
         tenant.touched_ms = now_ms
         if tenant.blocked:
             self._timers.set(tenant, tenant.free_at_ms)

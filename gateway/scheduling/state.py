@@ -52,6 +52,9 @@ class TenantState:
             spend(clocks[1], tokens * self.terms.token_ms * replicas, now_ms, BURST_MS),
         )
 
+    def spend_tokens(self, tokens: int, now_ms: float) -> None:
+        self.token_at_ms = spend(self.token_at_ms, tokens * self.terms.token_ms, now_ms, BURST_MS)
+
     def is_idle(self, now_ms: float) -> bool:
         busy = any(flow.waiting or flow.in_flight for flow in self.flows.values())
         return not busy and max(self.touched_ms, self.free_at_ms) < now_ms - IDLE_MS
@@ -94,11 +97,13 @@ class ScopeState:
         faded = self.call_ms * math.pow(0.5, (now_ms - self.learned_at_ms) / FADE_HALF_LIFE_MS)
         return faded if faded >= 1 else 0
 
+    def spend_tokens(self, tokens: int, now_ms: float) -> None:
+        self.token_at_ms = spend(self.token_at_ms, tokens * self.token_ms, now_ms, LEARNED_BURST_MS)
+
     def charge(self, tokens: int, now_ms: float, replicas: int) -> None:
         call_ms = self.spacing_ms(now_ms) * replicas
         self.call_at_ms = spend(self.call_at_ms, call_ms, now_ms, CALL_SLACK_MS)
-        token_ms = tokens * self.token_ms * replicas
-        self.token_at_ms = spend(self.token_at_ms, token_ms, now_ms, LEARNED_BURST_MS)
+        self.spend_tokens(tokens * replicas, now_ms)
         if now_ms - self.recent_since_ms > RECENT_MS:
             self.recent_calls, self.recent_since_ms = 0, now_ms
         self.recent_calls += 1
@@ -109,10 +114,8 @@ class ScopeState:
         if pace.call_ms:
             if not self.call_ms:
                 self.call_at_ms = max(self.call_at_ms, self.cut_at_ms + pace.call_ms)
-            self.call_ms, self.fades = pace.call_ms, pace.fades
+            self.call_ms, self.fades, self.learned_at_ms = pace.call_ms, pace.fades, now_ms
         self.token_ms = pace.token_ms or self.token_ms
-        if pace.call_ms or (pace.token_ms and not self.fades):
-            self.learned_at_ms = now_ms
         if pace.pause_ms:
             self.call_at_ms = max(self.call_at_ms, now_ms + pace.pause_ms)
             self.recent_calls, self.recent_since_ms = 0, PAST

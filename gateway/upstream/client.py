@@ -79,14 +79,19 @@ class Answer:
         except _FAILURES as error:
             raise _failure(error) from error
 
-    async def read_all(self, most_bytes: int = MAX_REPLY_BYTES) -> bytes:
+    async def read_some(self, most_bytes: int) -> bytes:
+        """The body, or enough of it to show that it is larger than this."""
         chunks, size = [], 0
-        while chunk := await self.read():
+        while size <= most_bytes and (chunk := await self.read()):
             chunks.append(chunk)
             size += len(chunk)
-            if size > most_bytes:
-                raise GatewayError(Code.upstream_unreachable, "The upstream's reply is too large.")
         return b"".join(chunks)
+
+    async def read_all(self, most_bytes: int = MAX_REPLY_BYTES) -> bytes:
+        body = await self.read_some(most_bytes)
+        if len(body) > most_bytes:
+            raise GatewayError(Code.upstream_unreachable, "The upstream's reply is too large.")
+        return body
 
     def decoded(self, raw: bytes) -> bytes:
         """The body without its content encoding, or b"" if that cannot be read."""

@@ -35,6 +35,13 @@ _OF_THE_WHOLE = frozenset(
         "set-cookie",
     }
 )
+CREDENTIAL_HEADERS = frozenset({"authorization", "x-api-key", "api-key", "x-goog-api-key"})
+# These choose the account, and so the rate limit.
+PAYER_HEADERS = CREDENTIAL_HEADERS | {
+    "openai-organization",
+    "openai-project",
+    "anthropic-workspace-id",
+}
 READABLE_ENCODINGS = ("gzip", "x-gzip", "deflate")
 
 

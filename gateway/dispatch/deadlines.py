@@ -1,0 +1,35 @@
+"""Queue timeouts, at one timer per few milliseconds rather than one per request."""
+
+import asyncio
+from collections.abc import Callable
+
+from gateway.dispatch.request import Waiter
+from gateway.scheduling.model import now_ms
+
+_STEP_MS = 20
+
+
+class Deadlines:
+    def __init__(self, expire: Callable[[Waiter], None]) -> None:
+        self._expire = expire
+        self._steps: dict[int, tuple[dict[Waiter, None], asyncio.TimerHandle]] = {}
+
+    def add(self, waiter: Waiter) -> None:
+        step = int(waiter.deadline_ms // _STEP_MS)
+        if step not in self._steps:
+            delay_s = ((step + 1) * _STEP_MS - now_ms()) / 1000
+            # Never at once: the scheduler must have had one chance to send it.
+            timer = asyncio.get_running_loop().call_later(max(delay_s, 0.002), self._ring, step)
+            self._steps[step] = {}, timer
+        self._steps[step][0][waiter] = None
+
+    def discard(self, waiter: Waiter) -> None:
+        step = int(waiter.deadline_ms // _STEP_MS)
+        if found := self._steps.get(step):
+            found[0].pop(waiter, None)
+            if not found[0]:
+                self._steps.pop(step)[1].cancel()
+
+    def _ring(self, step: int) -> None:
+        for waiter in self._steps.pop(step)[0]:
+            self._expire(waiter)

@@ -1,0 +1,42 @@
+"""The cache's other use: whole answers to generation at temperature 0."""
+
+from gateway.dispatch.request import Reply
+from gateway.formats import slices
+from gateway.formats.base import Json, SplitError
+from gateway.formats.usage import zero_usage
+from gateway.upstream.client import MAX_REPLY_BYTES
+from gateway.upstream.headers import inflate
+
+# A cached answer: its fields but for id and usage, its id's prefix, and its usage at zero.
+Kept = tuple[bytes, str | None, Json]
+
+
+def is_repeatable(body: Json) -> bool:
+    temperature = body.get("temperature")
+    # A stored completion is fetched later by its id, and a search finds new things.
+    stateful = any(body.get(name) for name in ("stream", "store", "container"))
+    searches = "web_search_options" in body
+    return type(temperature) in (int, float) and temperature == 0 and not (stateful or searches)
+
+
+def keepable(reply: Reply) -> Kept | None:
+    if reply.status != 200 or reply.mode != "direct":
+        return None
+    try:
+        plain = inflate(reply.body, reply.header("content-encoding"), MAX_REPLY_BYTES)
+        fields = slices.decode(slices.OBJECT, plain)
+        counts = zero_usage(slices.take_values(fields, ("usage",)))
+        prefix = slices.take_id_prefix(fields)
+    except SplitError:
+        return None
+    # Some servers report a failure under a 200.
+    if "error" in fields or not ("choices" in fields or "content" in fields):
+        return None
+    return slices.members(fields), prefix, counts
+
+
+def replayed(kept: Kept) -> Reply:
+    fields, prefix, counts = kept
+    body = b"{%s%s%s}" % (fields[1:], slices.id_member(prefix), slices.encoded_members(counts))
+    headers = [("Content-Type", "application/json")]
+    return Reply(200, headers, body, mode="cache", reason="cached", input_tokens=0)

@@ -1,0 +1,213 @@
+"""The proxy's one handler: identify, read, route, wait, respond."""
+
+from fnmatch import fnmatchcase
+
+import structlog
+from aiohttp import web
+
+from gateway.config import DEFAULT, Config
+from gateway.dispatch.direct import pass_through
+from gateway.dispatch.request import Reply, Request
+from gateway.dispatch.room import Room
+from gateway.dispatch.service import Service
+from gateway.errors import Code, GatewayError
+from gateway.formats.base import Json, parse_body
+from gateway.ingress import respond, websocket
+from gateway.ingress.bodies import Body
+from gateway.ingress.callers import Caller, Callers, checked_name
+from gateway.ingress.sessions import Place, Sessions
+from gateway.scheduling.model import now_ms
+from gateway.settings import MB, Settings
+from gateway.upstream.headers import Header
+
+log = structlog.get_logger()
+
+_LONGEST_MODEL = 256
+
+
+class Exchange:
+    """What one request holds, to be let go of however it ends."""
+
+    __slots__ = ("body", "place", "reply", "service")
+
+    def __init__(self) -> None:
+        self.body: Body | None = None
+        self.place: Place | None = None
+        self.service: Service | None = None
+        self.reply: Reply | None = None
+
+    def use(self, service: Service | None) -> None:
+        if self.service:
+            self.service.open -= 1
+            self.service.used_ms = now_ms()
+        self.service = service
+        if service:
+            service.open += 1
+
+    def close(self) -> None:
+        if self.reply and self.reply.stream:
+            self.reply.stream.close()
+            self.reply.stream = None
+        if self.body:
+            self.body.free()
+        if self.place:
+            self.place.leave()
+        self.use(None)
+
+
+class Handler:
+    def __init__(self, settings: Settings, room: Room) -> None:
+        self._settings, self._room = settings, room
+        self._most_bytes = int(settings.max_body_mb * MB)
+        self._sessions = Sessions()
+        self.draining = False
+        # Requests being handled, and how many there have been.
+        self.open = self.begun = 0
+
+    def configure(self, config: Config, services: dict[str, Service]) -> None:
+        """Before the first request, and whenever the config file has changed."""
+        self._callers, self._services = Callers(self._settings, config), services
+        self._by_model = [
+            (pattern, services[name])
+            for name, upstream in config.upstreams.items()
+            for pattern in upstream.models
+        ]
+
+    async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
+        self.open += 1
+        self.begun += 1
+        exchange = Exchange()
+        try:
+            try:
+                outcome = await self._answer(http, exchange)
+            except GatewayError as error:
+                outcome = Reply.of(error)
+            except web.HTTPException:
+                raise
+            except Exception:
+                log.exception("request_failed")
+                outcome = Reply.of(GatewayError(Code.internal_error))
+            if not isinstance(outcome, Reply):
+                return outcome
+            exchange.reply = outcome
+            if outcome.stream or exchange.place:
+                return await self._respond_here(http, exchange, outcome)
+            return self._last_if_draining(respond.whole_response(outcome, http.raw_path))
+        finally:
+            exchange.close()
+            self.open -= 1
+
+    async def _answer(
+        self, http: web.BaseRequest, exchange: Exchange
+    ) -> Reply | web.StreamResponse:
+        headers, target, upgrade = http.headers, http.raw_path, websocket.is_upgrade(http)
+        if not target.startswith("/"):
+            # The absolute form names a host, which is not the caller's to choose.
+            target = "/" + http.rel_url.raw_path_qs.removeprefix("/")
+        caller, noise = self._callers.identify(http.method, target, headers, websocket=upgrade)
+        if upgrade:
+            service = self._service_for(http.query.get("model", ""))
+            request = self._request(http, exchange, caller, noise, service)
+            return await websocket.tunnel(http, request, service.outlet.client, self._most_bytes)
+        if session := headers.get("X-Batchgate-Session"):
+            exchange.place = self._sessions.join(caller.terms, checked_name("Session", session))
+        body = exchange.body = Body(http, caller.terms, self._room, self._most_bytes)
+        if _is_upload(http, caller):
+            if "Content-Length" in headers:
+                noise.append(("Content-Length", headers["Content-Length"]))
+            service = self._services[DEFAULT]
+            request = self._request(http, exchange, caller, noise, service)
+            return await pass_through(
+                service.outlet, request, None, "unbatchable", upload=body.chunks()
+            )
+        raw, plain = await body.read()
+        fields = parse_body(plain) if plain else None
+        model = fields.get("model") if fields else None
+        model = model[:_LONGEST_MODEL] if type(model) is str else ""
+        service = self._service_for(model)
+        request = self._request(http, exchange, caller, noise, service)
+        request.raw, request.plain, request.model = raw, plain, model
+        if service.outlet.upstream.fallback:
+            return await self._with_fallback(exchange, caller, service, request, fields)
+        return await service.answer(request, fields, caller.ways)
+
+    def _service_for(self, model: str) -> Service:
+        for pattern, service in self._by_model:
+            if fnmatchcase(model, pattern):
+                return service
+        return self._services[DEFAULT]
+
+    def _request(
+        self,
+        http: web.BaseRequest,
+        exchange: Exchange,
+        caller: Caller,
+        noise: list[Header],
+        service: Service,
+    ) -> Request:
+        route = self._callers.route(caller, service.outlet.upstream)
+        exchange.use(service)
+        return Request(caller.terms, http.method, route, noise, b"", b"")
+
+    async def _with_fallback(
+        self,
+        exchange: Exchange,
+        caller: Caller,
+        first: Service,
+        request: Request,
+        fields: Json | None,
+    ) -> Reply:
+        try:
+            reply = await first.answer(request, fields, caller.ways)
+        except GatewayError as error:
+            reply = Reply.of(error)
+        second = self._services.get(first.outlet.upstream.fallback or "")
+        if not second or reply.status not in (502, 503) or reply.error == Code.queue_timeout.name:
+            return reply
+        try:
+            request.route = self._callers.route(caller, second.outlet.upstream)
+        except GatewayError:
+            return reply
+        if reply.stream:
+            reply.stream.close()
+        exchange.use(second)
+        reply = await second.answer(request, fields, caller.ways)
+        reply.reason = "fallback"
+        return reply
+
+    async def _respond_here(
+        self, http: web.BaseRequest, exchange: Exchange, reply: Reply
+    ) -> web.StreamResponse:
+        """For a reply that must be written before the request lets go of what it holds."""
+        # Holding a refusal back would defeat the bound that it keeps.
+        if exchange.place and reply.error != Code.queue_full.name:
+            await exchange.place.wait(reply)
+        if exchange.body:
+            exchange.body.free()
+        try:
+            if reply.stream:
+                response = self._last_if_draining(respond.streamed_response(reply))
+                await respond.relay(http, response, reply, self._settings.upstream_timeout_s)
+            else:
+                response = self._last_if_draining(respond.whole_response(reply, http.raw_path))
+                await response.prepare(http)
+                await response.write_eof()
+        except ConnectionError:
+            respond.break_off(http)
+        return response
+
+    def _last_if_draining(self, response: web.StreamResponse) -> web.StreamResponse:
+        if self.draining:
+            response.force_close()
+        return response
+
+
+def _is_upload(http: web.BaseRequest, caller: Caller) -> bool:
+    """Whether the body is to be streamed on unread. curl labels JSON as a form unless told."""
+    kind = http.headers.get("Content-Type", "")
+    if kind == "application/json" or not http.body_exists:
+        return False
+    kind = kind.partition(";")[0].strip().lower()
+    if caller.ways.native or caller.ways.composite:
+        return kind.startswith("multipart/")
+    return not kind.endswith(("/json", "+json"))

@@ -1,0 +1,111 @@
+-- Choosing a batch's members from the lanes of one merge key. fill.py does the same.
+local LENGTH_SPREAD = 1.5
+
+local function next_member(lane)
+  local at = lane.at + 1
+  if at > #lane and lane.more then
+    local members = page(lane.prefix, lane[#lane], 2 * #lane)
+    lane.more = #members == 2 * #lane
+    for i = 1, #members do lane[at + i - 1] = members[i] end
+  end
+  lane.at = at
+  return lane[at]
+end
+
+-- The lanes are kept with the next to be served last.
+local function goes_after(a, b)
+  if a.rank ~= b.rank then return a.rank > b.rank end
+  return a.served > b.served
+end
+
+local function insert(lanes, lane)
+  local low, high = 1, #lanes + 1
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    if goes_after(lanes[middle], lane) then low = middle + 1 else high = middle end
+  end
+  table.insert(lanes, low, lane)
+end
+
+-- The lead's oldest request, then the others by priority and weighted tokens, within quotas.
+local function fair_order(all_lanes, lead, only_high, items, tokens)
+  local lanes, lane, clocks, taken = {}, nil, {}, {}
+  for _, candidate in ipairs(all_lanes) do
+    local priority, tenant = sub(candidate.flow, 1, 1), read("t" .. sub(candidate.flow, 2))
+    candidate.at, candidate.tenant, candidate.served = 0, tenant, tenant.flows[priority].served
+    candidate.rank = priority == sub(lead, 1, 1) and -1 or tonumber(priority)
+    if candidate.flow == lead then
+      lane = candidate
+    elseif priority == "0" or not only_high then
+      lanes[#lanes + 1] = candidate
+    end
+  end
+  table.sort(lanes, goes_after)
+  assert(lane, "a listed lane is gone")
+  while lane do
+    local tenant, member = lane.tenant, next_member(lane)
+    local entry = member and parse(member)
+    if entry and (tenant.request_ms > 0 or tenant.token_ms > 0) then
+      clocks[tenant] = clocks[tenant] or { call_at = tenant.call_at, token_at = tenant.token_at }
+      if free_at(clocks[tenant]) > now then entry = nil else spend_quota(tenant, clocks[tenant], entry.tokens) end
+    end
+    if entry then
+      items, tokens = items - entry.items, tokens - entry.tokens
+      if #taken > 0 and (items < 0 or tokens < 0) then break end
+      taken[#taken + 1] = entry
+      lane.served = lane.served + entry.tokens / tenant.weight
+      if #lanes > 0 then
+        insert(lanes, lane)
+        lane = table.remove(lanes)
+      end
+    else
+      lane = table.remove(lanes)
+    end
+  end
+  return taken
+end
+
+-- As many as fit, from `first` on, and at least one.
+local function fitting(entries, first, items, tokens)
+  local taken = {}
+  for i = first, #entries do
+    items, tokens = items - entries[i].items, tokens - entries[i].tokens
+    if #taken > 0 and (items < 0 or tokens < 0) then break end
+    taken[#taken + 1] = entries[i]
+  end
+  return taken
+end
+
+-- Of the next two batches, the short or the long requests: whichever include the first.
+local function by_length(window, items, tokens)
+  local ordered, priority, shortest, longest = {}, sub(window[1].member, 33, 33), math.huge, 0
+  for i, entry in ipairs(window) do
+    if entry.flags % 2 == URGENT or sub(entry.member, 33, 33) ~= priority then return nil end
+    ordered[i], entry.place, entry.length = entry, i, entry.tokens / entry.items
+    shortest, longest = min(shortest, entry.length), max(longest, entry.length)
+  end
+  if longest < LENGTH_SPREAD * shortest then return nil end
+  table.sort(ordered, function(a, b)
+    return a.length < b.length or (a.length == b.length and a.place < b.place)
+  end)
+  local short = fitting(ordered, 1, items, tokens)
+  local long = fitting(ordered, #short + 1, items, tokens)
+  if #long == 0 or #short + #long < #ordered then return nil end
+  for _, entry in ipairs(short) do
+    if entry.place == 1 then return short end
+  end
+  return long
+end
+
+local function choose(group, lanes, lead)
+  local items, tokens = group_size(group), group.rules[MAX_TOKENS]
+  local only_high, owed = RESERVED > 0 and sub(lead, 1, 1) == "0", group.owes_turn
+  group.owes_turn = false
+  if not group.rules[BY_LENGTH] or owed or group.items <= items then
+    return fair_order(lanes, lead, only_high, items, tokens)
+  end
+  local window = fair_order(lanes, lead, only_high, 2 * items, 2 * tokens)
+  local similar = by_length(window, items, tokens)
+  group.owes_turn = similar ~= nil
+  return similar or fitting(window, 1, items, tokens)
+end

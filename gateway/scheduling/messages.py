@@ -1,0 +1,63 @@
+"""What replicas and the step script tell each other. A message is a header and a blob."""
+
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+GrantId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,32}\Z")]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+
+
+class Facts(NamedTuple):
+    """The fields of a Grant that describe the moment of its cut."""
+
+    reason: Annotated[str, msgspec.Meta(pattern=r"^[a-z]{1,16}\Z")]
+    high: bool
+    overlap: int
+    backlog: int
+    call_ms: _Amount
+    learned_ms: _Amount
+    recent_calls: int
+    recent_ms: float
+
+
+class Granted(msgspec.Struct, array_like=True, tag="grant"):
+    """The blob is the guests' sealed payloads, one after another."""
+
+    id: GrantId
+    facts: Facts
+    # Entry id, flow id, payload length; and so on for each member.
+    rows: list[str | int]
+
+
+class Results(msgspec.Struct, array_like=True, tag="results"):
+    """The blob is the sealed list of their outcomes."""
+
+    ids: list[str]
+
+
+class Lost(msgspec.Struct, array_like=True, tag="lost"):
+    ids: list[str]
+
+
+class Expired(msgspec.Struct, array_like=True, tag="expired"):
+    ids: list[str]
+
+
+class Left(msgspec.Struct, array_like=True, tag="left"):
+    grant_id: str
+    entry_id: str
+
+
+Message = Granted | Results | Lost | Expired | Left
+
+decode_message = msgspec.msgpack.Decoder(Message).decode
+encode = msgspec.msgpack.Encoder().encode
+
+
+def payload_label(entry_id: str, flow_id: str) -> bytes:
+    return f"payload {entry_id} {flow_id}".encode()
+
+
+def results_label(ids: list[str]) -> bytes:
+    return f"results {''.join(ids)}".encode()

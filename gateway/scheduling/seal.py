@@ -1,0 +1,28 @@
+"""Sealing what goes through Redis, with AES-GCM."""
+
+import itertools
+import secrets
+from functools import lru_cache
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+_NONCE_BYTES = 12
+# Counting on from a random start never repeats in one process, and costs no system call.
+_nonces = itertools.count(secrets.randbits(8 * _NONCE_BYTES - 1))
+_cipher = lru_cache(maxsize=256)(AESGCM)
+
+
+def seal(secret: bytes, plain: bytes, label: bytes) -> bytes:
+    """`label` says what it is and whose, so that it cannot be passed off as anything else."""
+    nonce = next(_nonces).to_bytes(_NONCE_BYTES)
+    return nonce + _cipher(secret).encrypt(nonce, plain, label)
+
+
+def unseal(secret: bytes, sealed: bytes | memoryview, label: bytes) -> bytes | None:
+    """None if it is corrupt or forged."""
+    view = memoryview(sealed)
+    try:
+        return _cipher(secret).decrypt(view[:_NONCE_BYTES], view[_NONCE_BYTES:], label)
+    except (InvalidTag, ValueError):
+        return None
