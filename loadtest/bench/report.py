@@ -3,7 +3,6 @@
 import math
 import os
 import platform
-from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,7 +26,7 @@ def record(folder: Path, name: str, title: str, result: Result, quick: bool) -> 
         "machine": f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, "
         f"Python {platform.python_version()}",
         "figures": [figure._asdict() for figure in result.figures],
-        "panels": [asdict(panel) for panel in result.panels],
+        "panels": result.panels,
     }
     store = folder / "results.json"
     try:
