@@ -1,4 +1,13 @@
+import aiohttp
+import pytest
+import uvloop
 from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.replica import Replica  # noqa: E402
+from tests.support.upstream import SimulatedUpstream  # noqa: E402
+from tests.support.valkey import RedisServer  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -8,3 +17,58 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture
+async def upstream():
+    async with SimulatedUpstream() as server:
+        yield server
+
+
+@pytest.fixture
+async def http():
+    connector, jar = aiohttp.TCPConnector(limit=0), aiohttp.DummyCookieJar()
+    async with aiohttp.ClientSession(connector=connector, cookie_jar=jar) as session:
+        yield session
+
+
+@pytest.fixture
+async def redis_server(tmp_path):
+    server = RedisServer(tmp_path)
+    yield await server.start()
+    server.kill()
+
+
+@pytest.fixture(params=["local", "redis"])
+async def queue(request, tmp_path):
+    """The settings for each scheduler in turn."""
+    server = RedisServer(tmp_path)
+    yield {"redis_url": (await server.start()).url} if request.param == "redis" else {}
+    server.kill()
+
+
+@pytest.fixture
+async def launch(upstream, http, tmp_path):
+    """Starts a replica in front of `upstream`. `config` is the text of its TOML file."""
+    replicas = []
+
+    async def start(config=None, environ=None, **chosen):
+        given = {
+            "upstream_url": upstream.url,
+            "listen": "127.0.0.1:0",
+            "admin_listen": "127.0.0.1:0",
+        }
+        if config is not None:
+            given["config"] = tmp_path / f"config-{len(replicas)}.toml"
+            given["config"].write_text(config)
+        replicas.append(Replica(http, given | chosen, environ or {}))
+        await replicas[-1].start()
+        return replicas[-1]
+
+    yield start
+    for replica in replicas:
+        await replica.gateway.stop()

@@ -32,6 +32,7 @@ log = structlog.get_logger()
 # Larger requests stay out of Redis, and merge only within their replica.
 MAX_PAYLOAD_BYTES = 2**16
 _MOST_REFUSALS = 10
+_SPARE_MS = 20
 # A request that the scheduler lost gets this much more time, but only the first few times.
 _GRACE_MS, _MOST_GRACES = 10_000, 3
 # The gateway's own further calls share one place in the fair order.
@@ -90,7 +91,9 @@ class Outlet:
         if not (oversized or job.stream) and len(request.plain) <= MAX_PAYLOAD_BYTES:
             waiter.payload = request.plain
         # Waiting for company must not use up the time that it has to wait for capacity.
-        waiter.urgent = not terms.flow.priority or terms.timeout_ms < 2 * self.upstream.max_wait_ms
+        waiter.urgent = (
+            not terms.flow.priority or terms.timeout_ms < self.upstream.max_wait_ms + _SPARE_MS
+        )
         reply: Reply = await self._wait(waiter, terms.timeout_ms)
         return reply
 
