@@ -193,6 +193,8 @@ class _File:
             document = tomllib.loads(read_text(Path(self._path)))
         except tomllib.TOMLDecodeError as error:
             self._refuse(f"is not valid TOML: {error}")
+        except RecursionError:
+            self._refuse("is not valid TOML: it is nested too deeply")
         except ValueError as error:
             self._refuse(str(error))
         sections = ("tenants", "upstreams")
@@ -228,14 +230,19 @@ class _File:
         try:
             if wanted is tuple:
                 entries = [value] if type(value) is str else value
-                if type(entries) is list and all(type(entry) is str for entry in entries):
+                # An empty list of keys would quietly leave the gateway open.
+                if type(entries) is list and set(map(type, entries)) == {str}:
                     return tuple(map(kind.parse, entries))
             elif type(value) is wanted or (type(value), wanted) == (int, float):
                 return kind.parse(str(value))
         except ValueError:
             pass
         shown = "" if key in _UNSHOWN else f" = {value!r}"
-        allowed = f"a list of strings, each {kind.allowed}" if wanted is tuple else kind.allowed
+        allowed = (
+            f"a list of one or more strings, each {kind.allowed}"
+            if wanted is tuple
+            else kind.allowed
+        )
         quotes = ", without quotes" if type(value) is str and wanted in (int, float, bool) else ""
         return self._refuse(f"{where}.{key}{shown} is not allowed: it must be {allowed}{quotes}")
 

@@ -126,8 +126,11 @@ class Client:
         self._secure = base_url.lower().startswith("https")
         self._session = self._open(keepalive_timeout=_IDLE_SOCKET_S)
         self._fresh_session = self._open(force_close=True)
+        self._upgrade_session = self._open((_refuse_redirect,), force_close=True)
 
-    def _open(self, **pooling: Any) -> aiohttp.ClientSession:
+    def _open(
+        self, middlewares: Sequence[aiohttp.ClientMiddlewareType] = (), **pooling: Any
+    ) -> aiohttp.ClientSession:
         connect_s = min(_CONNECT_TIMEOUT_S, self._silence_s)
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
@@ -138,6 +141,7 @@ class Client:
             skip_auto_headers=_NOT_ADDED,
             auto_decompress=False,
             proxy=self._proxy,
+            middlewares=middlewares,
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
         )
@@ -198,11 +202,12 @@ class Client:
     ) -> aiohttp.ClientWebSocketResponse:
         """Raises GatewayError, with the upstream's status if it refused the upgrade."""
         try:
-            return await self._fresh_session.ws_connect(
+            return await self._upgrade_session.ws_connect(
                 url,
                 headers=headers,
                 protocols=protocols,
                 autoping=False,
+                autoclose=False,
                 max_msg_size=most_bytes,
             )
         except aiohttp.WSServerHandshakeError as error:
@@ -213,8 +218,19 @@ class Client:
             raise _failure(error) from error
 
     async def close(self) -> None:
-        await self._session.close()
-        await self._fresh_session.close()
+        for session in (self._session, self._fresh_session, self._upgrade_session):
+            await session.close()
+
+
+async def _refuse_redirect(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """ws_connect cannot be told not to follow one, and would take the key along."""
+    response = await send(request)
+    if 300 <= response.status < 400:
+        response.close()
+        raise GatewayError(Code.upstream_error, "The upstream redirected the WebSocket upgrade.")
+    return response
 
 
 async def _in_chunks(body: bytes) -> AsyncIterator[bytes]:

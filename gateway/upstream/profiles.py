@@ -28,8 +28,6 @@ class Profile:
     running_usage: bool = False
     # A content filter's verdict on a streamed choice can come after that choice's last token.
     late_annotations: bool = False
-    # Statuses, beyond 400, 413 and 422, that one item can cause.
-    item_statuses: tuple[int, ...] = ()
     # Lower-case fragments of an error body that mean "out of money" whatever the status.
     billing_marks: tuple[str, ...] = ()
 
@@ -74,7 +72,6 @@ PROFILES = {
             max_bytes=2_000_000,
             self_hosted=True,
             prompt_lists=False,
-            item_statuses=(424,),
         ),
         Profile("llamacpp", self_hosted=True, first_prompt_usage=True, choice_usage=True),
         Profile("ollama", self_hosted=True, prompt_lists=False),
