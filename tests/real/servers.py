@@ -83,6 +83,8 @@ def infinity_embedder():
         INFINITY_HOME=str(install.HOME / "infinity"),
         HF_HUB_OFFLINE="1",
         OMP_NUM_THREADS="1",
+        # PyTorch is installed uncompiled, to save disk; this keeps the part that is used compiled.
+        PYTHONDONTWRITEBYTECODE="",
         **install.NO_TELEMETRY,
     )
 
