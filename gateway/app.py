@@ -16,6 +16,8 @@ from gateway.dispatch.warmth import keep_warm
 from gateway.ingress.handler import Handler
 from gateway.settings import MB, PREFIX, SettingError, Settings
 from gateway.telemetry.admin import admin_app
+from gateway.telemetry.history import History
+from gateway.telemetry.recorder import Recorder
 from gateway.upstream.client import MAX_HEADER_BYTES, join_url
 from gateway.values import Address
 
@@ -31,7 +33,9 @@ class Gateway:
     def __init__(self, settings: Settings, config: Config, environ: Mapping[str, str]) -> None:
         self.settings, self.config, self._environ = settings, config, environ
         self.room = Room(int(settings.max_queued_mb * MB))
-        self.handler = Handler(settings, self.room)
+        self.recorder = Recorder(debug=settings.log_level == "debug")
+        self.history = History(self.recorder.metrics, self.room)
+        self.handler = Handler(settings, self.room, self.recorder)
         self.services: dict[str, Service] = {}
         self.ready = False
         # Upstreams that have left the config but may still have requests.
@@ -65,6 +69,7 @@ class Gateway:
         await self._apply(self.config)
         await _listen(self._proxy, settings.listen, "LISTEN")
         await _listen(self._admin, settings.admin_listen, "ADMIN_LISTEN")
+        self._duties["history"] = asyncio.create_task(self.history.keep())
         if settings.config:
             self._duties["config"] = asyncio.create_task(self._follow_config(settings.config))
         self.ready = True
@@ -123,7 +128,7 @@ class Gateway:
             if not (
                 service and before and (before.url, before.kind) == (upstream.url, upstream.kind)
             ):
-                service = Service(upstream, self.settings, self.room)
+                service = Service(upstream, self.settings, self.room, self.recorder)
                 fresh.append(service)
             services[name] = service
         # Until they are in use they count as retired, so that a stop in between finds them.
@@ -162,9 +167,11 @@ class Gateway:
                 raise SettingError("it has no tenant keys left: restart to open the gateway to all")
         except SettingError as error:
             log.error("config_rejected", problem=str(error))
+            self.recorder.reloaded("rejected")
             return
         if config != self.config or list(config.upstreams) != list(self.config.upstreams):
             await self._apply(config)
+            self.recorder.reloaded("applied")
             log.info(
                 "config_reloaded", tenants=len(config.tenants), upstreams=len(config.upstreams)
             )

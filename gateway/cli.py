@@ -28,6 +28,7 @@ from gateway.settings import (
     load_settings,
     unknown_variables,
 )
+from gateway.telemetry.export import Export
 from gateway.telemetry.logs import configure_logs
 
 log = structlog.get_logger()
@@ -147,10 +148,12 @@ def _allow_many_sockets() -> None:
 
 async def _serve(settings: Settings, config: Config) -> None:
     gateway = Gateway(settings, config, os.environ)
+    export = Export(gateway)
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     try:
+        export.start()
         await gateway.start()
         # What start-up made lives for good; the collector need not walk it again and again.
         gc.freeze()
@@ -164,3 +167,4 @@ async def _serve(settings: Settings, config: Config) -> None:
         log.info("stopped", cut_off=gateway.handler.open)
     finally:
         await gateway.stop()
+        await export.stop()

@@ -95,6 +95,7 @@ class Batch:
         failure = await Call(self, members, self.grant, plain=self._plain).make()
         if failure:
             self._reason = "fallback"
+            self.outlet.recorder.fell_back(failure)
             await self._mend(members, failure)
         if len(members) > 1 and all(member.status == 200 for member in members):
             self.family.lesson.weigh(self.evidence, now_ms())

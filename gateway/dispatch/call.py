@@ -54,6 +54,7 @@ class Call:
         # Real tokens by flow. None leaves the estimate standing.
         self._used: Counter[str] | None = None
         self.succeeded = False
+        self._record = self._outlet.calls.of_batch(batch.id, batch.family, members)
 
     async def make(self) -> Failure | None:
         """Always releases the grant. Members that it leaves unanswered need another call."""
@@ -64,10 +65,12 @@ class Call:
             return await self._merged()
         except GatewayError as error:
             log.warning("call_failed", batch_id=self._batch.id, error=error.code.name)
+            self._record.failed(error)
             self._tell_all(Reply.of(error))
             return None
         finally:
             self._release()
+            self._record.end()
 
     def _release(self) -> None:
         grant, family = self._grant, self._family
@@ -93,7 +96,7 @@ class Call:
         used: Counter[str] = Counter()
         for member, (given, made) in zip(self._members, tokens, strict=True):
             used[member.waiter.flow.id] += member.job.tokens if given is None else given + made
-        self._used = used
+        self._used, self._record.tokens = used, tokens
 
     def _tell_all(self, reply: Reply) -> None:
         # Before the members hear of it, so that they queue again behind any pause.
@@ -111,7 +114,9 @@ class Call:
             route, body = self._family.route, waiter.payload or b""
             headers = [*route.headers, *_MERGED_HEADERS]
         repeat = self._family.form.repeatable
+        headers = self._record.sending(headers, body)
         answer = await self._outlet.client.send("POST", route.url, headers, body, repeat=repeat)
+        self._record.status = answer.status
         try:
             reply = Reply(answer.status, answer.relayed_headers)
             if answer.status == 200 and waiter.relayed:
@@ -160,7 +165,7 @@ class Call:
         self._used = Counter({member.waiter.flow.id: 0 for member in self._members})
         if pause_ms <= self._outlet.settings.queue_timeout_ms:
             self._pace = pace_after_429(answer.headers, pause_ms, self._grant, self._outlet.limits)
-            reply.retry_ms = pause_ms
+            reply.retry_ms, self._record.put_off = pause_ms, True
             log.info("paused", batch_id=self._batch.id, pause_ms=round(pause_ms))
 
     async def _merged(self) -> Failure | None:
@@ -170,10 +175,11 @@ class Call:
         url = family.route.url
         if merged.path_suffix:
             url = url.with_path(url.raw_path + merged.path_suffix, encoded=True, keep_query=True)
-        headers = [*family.route.headers, *_MERGED_HEADERS]
+        headers = self._record.sending([*family.route.headers, *_MERGED_HEADERS], merged.body)
         answer = await self._outlet.client.send(
             "POST", url, headers, merged.body, repeat=family.form.repeatable
         )
+        self._record.status = answer.status
         try:
             if answer.status != 200:
                 return self._refused(answer, merged, await answer.read_some(MAX_SHARED_ERROR_BYTES))

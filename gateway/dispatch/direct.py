@@ -8,6 +8,7 @@ from gateway.dispatch.faults import tell_sdks_not_to_retry
 from gateway.dispatch.outlet import Outlet
 from gateway.dispatch.request import Reply, Request
 from gateway.dispatch.streams import Relay
+from gateway.errors import GatewayError
 from gateway.formats.base import Json
 from gateway.formats.items import output_limit
 from gateway.scheduling.model import Feedback, Grant, now_ms
@@ -53,7 +54,7 @@ async def pass_through(
     if grant or request.buffered:
         noise = offering_readable_encodings(noise)
     reply.batch_id = grant.id if grant else os.urandom(8).hex()
-    flow = request.terms.flow.id
+    flow, record = request.terms.flow.id, outlet.calls.of_request(reply, request)
 
     def finish(meter: Meter) -> None:
         reply.input_tokens, reply.output_tokens = given, made = meter.tokens
@@ -61,15 +62,18 @@ async def pass_through(
             used = None if given is None else {flow: given + made}
             outlet.scheduler.release(grant, Feedback({flow: 0} if reply.status == 429 else used))
             outlet.scheduler.close(grant)
+        record.tokens = [(given, made)]
+        record.end()
 
     meter, answer = Meter(), None
     try:
         route, content = request.route, upload or request.raw or None
-        headers = [*route.headers, *noise]
+        headers = record.sending([*route.headers, *noise], request.raw)
         answer = await outlet.client.send(
             request.method, route.url, headers, content, repeat=repeat
         )
         reply.status, reply.headers = answer.status, answer.relayed_headers
+        record.status = answer.status
         whole = (
             await answer.read_all() if request.buffered or answer.status == 429 else answer.whole()
         )
@@ -81,6 +85,9 @@ async def pass_through(
         if answer.status == 429:
             tell_sdks_not_to_retry(reply, classify(429, plain, outlet.profile))
         return reply
+    except GatewayError as error:
+        record.failed(error)
+        raise
     finally:
         if not reply.stream:
             if answer:

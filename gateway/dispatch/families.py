@@ -11,6 +11,7 @@ from gateway.formats.base import Format, Job
 from gateway.scheduling.controller import Controller
 from gateway.scheduling.model import Flush, Group, Rules, Tuning
 from gateway.settings import MB, Settings
+from gateway.telemetry.apart import Apart
 
 # Splitting a reply blocks the loop for a millisecond or two a megabyte.
 MAX_MERGED_REPLY_BYTES = 8 * MB
@@ -48,7 +49,8 @@ def remember(table: dict[Any, Any], name: Any, value: Any) -> None:
 
 
 class Families:
-    def __init__(self, upstream: Upstream, settings: Settings) -> None:
+    def __init__(self, upstream: Upstream, settings: Settings, apart: Apart) -> None:
+        self._apart = apart
         self._upstream, self._settings, self._profile = upstream, settings, upstream.profile
         self._families: dict[str, Family] = {}
         self._lessons: dict[tuple[str, ...], Lesson] = {}
@@ -65,6 +67,8 @@ class Families:
         family = self._families.get(digest.key)
         if family:
             family.lesson.expire(now_ms)
+        else:
+            self._apart.new_key(request, form, job, now_ms)
         if family is None or family.edition != family.lesson.edition:
             family = self._make(digest, request, form, job)
             remember(self._families, digest.key, family)

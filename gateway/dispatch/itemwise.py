@@ -51,6 +51,7 @@ class ListRequest:
             return (await self._fetch(self._request, job))[0]
         names = [entry_name(secret, self._request.terms.flow.tenant, item) for item in job.items]
         hits = await cache.get(secret, names)
+        self._outlet.recorder.looked_up(hits, job.items)
         missing = [at for at, hit in enumerate(hits) if hit is None]
         rows = [hit and hit[1] for hit in hits]
         try:

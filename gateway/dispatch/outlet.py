@@ -24,6 +24,9 @@ from gateway.scheduling.model import Entry, Flow, Grant, Limits, Scheduler, now_
 from gateway.scheduling.queue import Queue
 from gateway.scheduling.session import key_prefix
 from gateway.settings import Settings
+from gateway.telemetry.calls import Calls
+from gateway.telemetry.recorder import Recorder
+from gateway.telemetry.traces import with_trace, without_trace
 from gateway.upstream.client import Client
 from gateway.upstream.headers import for_rebuilt_body, inflate
 
@@ -45,10 +48,13 @@ def _limits(upstream: Upstream) -> Limits:
 
 
 class Outlet:
-    def __init__(self, upstream: Upstream, settings: Settings, room: Room) -> None:
+    def __init__(
+        self, upstream: Upstream, settings: Settings, room: Room, recorder: Recorder
+    ) -> None:
         self.upstream, self.settings, self.profile = upstream, settings, upstream.profile
         self.limits = _limits(upstream)
-        self.families = Families(upstream, settings)
+        self.recorder, self.calls = recorder, Calls(recorder, upstream)
+        self.families = Families(upstream, settings, recorder.apart)
         self.client = Client(upstream.url, settings.upstream_timeout_s)
         self.fleet: FleetScheduler | None = None
         if settings.redis_url:
@@ -66,7 +72,7 @@ class Outlet:
         """For a change that leaves its URL and kind as they are."""
         if upstream != self.upstream:
             self.upstream, self.limits = upstream, _limits(upstream)
-            self.families = Families(upstream, self.settings)
+            self.families = Families(upstream, self.settings, self.recorder.apart)
             self.scheduler.set_limits(self.limits)
 
     async def stop(self) -> None:
@@ -86,10 +92,10 @@ class Outlet:
         if oversized:
             family = self.families.alone(family)
         waiter = Waiter(family, terms.flow, items, job.tokens, now_ms())
-        waiter.terms, waiter.request, waiter.job = terms, request, job
+        waiter.terms, waiter.request, waiter.job, waiter.trace = terms, request, job, request.trace
         waiter.relayed = (oversized or job.stream) and not request.buffered
         if not (oversized or job.stream) and len(request.plain) <= MAX_PAYLOAD_BYTES:
-            waiter.payload = request.plain
+            waiter.payload = with_trace(request.trace, request.plain)
         # Waiting for company must not use up the time that it has to wait for capacity.
         waiter.urgent = (
             not terms.flow.priority or terms.timeout_ms < self.upstream.max_wait_ms + _SPARE_MS
@@ -204,6 +210,7 @@ class Outlet:
             for ticket in grant.members:
                 self._settle(self._dequeue(ticket), grant)
             return
+        self.recorder.flushed(grant.reason)
         members = []
         for entry in grant.members:
             waiter = self._admit_guest(entry, family) if entry.guest else self._dequeue(entry)
@@ -214,9 +221,10 @@ class Outlet:
 
     def _admit_guest(self, entry: Entry, family: Family) -> Waiter:
         """One that this release cannot read gets no job. Its origin then finds it lost."""
-        guest = Waiter(family, entry.flow, 0, 0, 0, payload=entry.payload, id=entry.id, guest=True)
+        guest = Waiter(family, entry.flow, 0, 0, 0, id=entry.id, guest=True)
+        guest.trace, guest.payload = without_trace(entry.payload or b"")
         try:
-            body = parse_body(entry.payload or b"")
+            body = parse_body(guest.payload)
             guest.job = family.form.recognise(body, self.profile) if body else None
         except Exception:
             log.exception("guest_unreadable")
@@ -224,6 +232,7 @@ class Outlet:
 
     def expired(self, entry: Entry) -> None:
         waiter, now = self._dequeue(entry), now_ms()
+        self.recorder.timed_out(waiter.flow.priority)
         refusal, paused_until_ms = self._refusals.get(waiter.group.rules.scope, (None, 0))
         if waiter.job and refusal and paused_until_ms > waiter.arrived_ms:
             reply = copy(refusal)
@@ -244,6 +253,7 @@ class Outlet:
         waiter = self._dequeue(entry)
         if not waiter.outcome or waiter.outcome.done():
             return
+        self.recorder.lost()
         waiter.losses += 1
         if waiter.losses <= _MOST_GRACES:
             grace_ms = min(_GRACE_MS, waiter.terms.timeout_ms) if waiter.terms else _GRACE_MS

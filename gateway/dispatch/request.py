@@ -95,6 +95,8 @@ class Request:
     # The body as it came, and without its content encoding.
     raw: bytes
     plain: bytes
+    # The `traceparent` of its span here; "" with tracing off.
+    trace: str = ""
     model: str = ""
     # The gateway itself needs to read the reply, so it must come whole.
     buffered: bool = False
@@ -162,6 +164,7 @@ class Waiter(Entry):
     terms: Terms | None = None
     request: Request | None = None
     job: Job | None = None
+    trace: str = ""
     # Gives a ticket its Grant, and others their Reply. A guest has none.
     outcome: "asyncio.Future[Any] | None" = field(default=None, repr=False)
     deadline_ms: float = 0

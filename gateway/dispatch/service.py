@@ -19,6 +19,7 @@ from gateway.formats.base import Format, Job, Json
 from gateway.formats.lists import ListFormat
 from gateway.scheduling.model import now_ms
 from gateway.settings import MB, Settings
+from gateway.telemetry.recorder import Recorder
 
 log = structlog.get_logger()
 
@@ -35,8 +36,10 @@ class Ways(NamedTuple):
 
 
 class Service:
-    def __init__(self, upstream: Upstream, settings: Settings, room: Room) -> None:
-        self.outlet = Outlet(upstream, settings, room)
+    def __init__(
+        self, upstream: Upstream, settings: Settings, room: Room, recorder: Recorder
+    ) -> None:
+        self.outlet = Outlet(upstream, settings, room, recorder)
         self.cache: Cache | None = None
         if settings.cache_ttl_s:
             self.cache = Cache(settings.cache_ttl_s, int(settings.cache_mb * MB), self.outlet.fleet)
@@ -65,6 +68,7 @@ class Service:
             return await self._merge(request, body, ways)
         names = [entry_name(digest.secret, request.terms.flow.tenant)]
         [kept] = await cache.get(digest.secret, names)
+        self.outlet.recorder.looked_up([kept], [request.plain])
         if kept:
             return repeats.replayed(kept)
         reply = await self._merge(replace(request, buffered=True), body, ways)

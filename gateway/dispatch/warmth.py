@@ -65,7 +65,9 @@ async def _probe(service: Service, upstream: Upstream) -> None:
     raw, settings = orjson.dumps(body), service.outlet.settings
     terms = Terms("(keep-warm)", _FLOW, settings.queue_timeout_ms, settings.max_queued_per_tenant)
     route = make_route(upstream, path, headers, (), b"")
-    request = Request(terms, "POST", route, (), raw, raw, buffered=True)
+    request = Request(
+        terms, "POST", route, (), raw, raw, model=upstream.keep_warm_model or "", buffered=True
+    )
     try:
         status = (await pass_through(service.outlet, request, body, "warm")).status
     except GatewayError as error:

@@ -18,6 +18,8 @@ from gateway.ingress.callers import Caller, Callers, checked_name
 from gateway.ingress.sessions import Place, Sessions
 from gateway.scheduling.model import now_ms
 from gateway.settings import MB, Settings
+from gateway.telemetry.recorder import Recorder, request_id
+from gateway.telemetry.traces import RequestSpan
 from gateway.upstream.headers import Header
 
 log = structlog.get_logger()
@@ -28,9 +30,11 @@ _LONGEST_MODEL = 256
 class Exchange:
     """What one request holds, to be let go of however it ends."""
 
-    __slots__ = ("body", "place", "reply", "service")
+    __slots__ = ("began_ms", "body", "caller", "place", "reply", "service", "span", "upstream")
 
-    def __init__(self) -> None:
+    def __init__(self, span: RequestSpan | None) -> None:
+        self.began_ms, self.span, self.upstream = now_ms(), span, "none"
+        self.caller: Caller | None = None
         self.body: Body | None = None
         self.place: Place | None = None
         self.service: Service | None = None
@@ -43,6 +47,7 @@ class Exchange:
         self.service = service
         if service:
             service.open += 1
+            self.upstream = service.outlet.upstream.name
 
     def close(self) -> None:
         if self.reply and self.reply.stream:
@@ -56,8 +61,8 @@ class Exchange:
 
 
 class Handler:
-    def __init__(self, settings: Settings, room: Room) -> None:
-        self._settings, self._room = settings, room
+    def __init__(self, settings: Settings, room: Room, recorder: Recorder) -> None:
+        self._settings, self._room, self._recorder = settings, room, recorder
         self._most_bytes = int(settings.max_body_mb * MB)
         self._sessions = Sessions()
         self.draining = False
@@ -76,7 +81,8 @@ class Handler:
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
         self.open += 1
         self.begun += 1
-        exchange = Exchange()
+        tracer = self._recorder.tracer
+        exchange = Exchange(tracer.request(http) if tracer else None)
         try:
             try:
                 outcome = await self._answer(http, exchange)
@@ -85,7 +91,7 @@ class Handler:
             except web.HTTPException:
                 raise
             except Exception:
-                log.exception("request_failed")
+                log.exception("request_failed", request_id=request_id(http))
                 outcome = Reply.of(GatewayError(Code.internal_error))
             if not isinstance(outcome, Reply):
                 return outcome
@@ -96,6 +102,7 @@ class Handler:
         finally:
             exchange.close()
             self.open -= 1
+            self._recorder.request_ended(http, exchange)
 
     async def _answer(
         self, http: web.BaseRequest, exchange: Exchange
@@ -105,7 +112,9 @@ class Handler:
             # The absolute form names a host, which is not the caller's to choose.
             target = "/" + http.rel_url.raw_path_qs.removeprefix("/")
         caller, noise = self._callers.identify(http.method, target, headers, websocket=upgrade)
+        exchange.caller = caller
         if upgrade:
+            exchange.reply = Reply(101, mode="tunnel")
             service = self._service_for(http.query.get("model", ""))
             request = self._request(http, exchange, caller, noise, service)
             return await websocket.tunnel(http, request, service.outlet.client, self._most_bytes)
@@ -147,7 +156,8 @@ class Handler:
     ) -> Request:
         route = self._callers.route(caller, service.outlet.upstream)
         exchange.use(service)
-        return Request(caller.terms, http.method, route, noise, b"", b"")
+        trace = exchange.span.traceparent if exchange.span else ""
+        return Request(caller.terms, http.method, route, noise, b"", b"", trace)
 
     async def _with_fallback(
         self,
@@ -171,6 +181,7 @@ class Handler:
         if reply.stream:
             reply.stream.close()
         exchange.use(second)
+        self._recorder.changed_upstream()
         reply = await second.answer(request, fields, caller.ways)
         reply.reason = "fallback"
         return reply

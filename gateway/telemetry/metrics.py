@@ -1,0 +1,147 @@
+"""Every metric, defined once. The names are a public contract.
+
+They are OpenTelemetry's form of each name: Prometheus adds the unit and `_total`.
+"""
+
+import time
+from typing import Any
+
+from gateway.telemetry.series import Label, Table, counter, gauge, histogram
+
+PRIORITIES = ("high", "normal", "low")
+
+SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+WAITS_S = (
+    *(0.0005, 0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.025, 0.035, 0.05, 0.075),
+    *(0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60),
+)
+LAGS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
+_DURATIONS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+# From version 1.41 of OpenTelemetry's GenAI conventions, where they are still in development.
+OPERATION, PROVIDER = "gen_ai.operation.name", "gen_ai.provider.name"
+MODEL, TOKEN_TYPE = "gen_ai.request.model", "gen_ai.token.type"
+INPUT_TOKENS, OUTPUT_TOKENS = "gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens"
+_GEN_AI_DURATION, _GEN_AI_USAGE = "gen_ai.client.operation.duration", "gen_ai.client.token.usage"
+_GEN_AI_DURATIONS_S = tuple(2**step / 100 for step in range(14))
+_GEN_AI_TOKENS = tuple(4**step for step in range(14))
+
+
+class Metrics:
+    """One gateway's. Nothing here is shared within the process."""
+
+    def __init__(self) -> None:
+        self.began_ns = time.time_ns()
+        self.upstream, self.tenant = Label("upstream"), Label("tenant")
+        self.priority = Label("priority")
+        self._define_requests()
+        self._define_calls()
+        self._define_states()
+        self._define_gen_ai()
+        # A counter that first appears at 1 hides that first step from rate().
+        for priority in PRIORITIES:
+            self.queue_timeouts[priority].value = 0
+        for result in ("applied", "rejected"):
+            self.config_reloads[result].value = 0
+        self.calls_saved, self.tokens_saved = self._calls_saved[()], self._tokens_saved[()]
+
+    @property
+    def tables(self) -> list[Table[Any]]:
+        return [table for table in vars(self).values() if isinstance(table, Table)]
+
+    def _define_requests(self) -> None:
+        mode, tenant, priority = Label("mode"), self.tenant, self.priority
+        self.requests = counter(
+            "batchgate.requests", "Requests that have ended.", self.upstream, mode, Label("status")
+        )
+        self.request_duration = histogram(
+            "batchgate.request.duration",
+            "s",
+            "Time from a request's head to the end of its reply.",
+            _DURATIONS_S,
+            mode,
+        )
+        self.queue_wait = histogram(
+            "batchgate.queue.wait",
+            "s",
+            "Time that a request waited for company and capacity.",
+            WAITS_S,
+            priority,
+        )
+        self.tokens = counter(
+            "batchgate.tokens", "Tenants' shares of reported usage.", tenant, Label("type")
+        )
+        self.rejections = counter(
+            "batchgate.rejections", "Requests that the gateway refused.", tenant, Label("code")
+        )
+        self.queue_timeouts = counter(
+            "batchgate.queue.timeouts", "Waits for capacity that ran out.", priority
+        )
+        self.cache_lookups = counter(
+            "batchgate.cache.lookups", "Items looked up in the cache.", Label("result")
+        )
+
+    def _define_calls(self) -> None:
+        upstream = self.upstream
+        self.calls = counter(
+            "batchgate.upstream.calls",
+            "Upstream calls that have ended, retries included.",
+            *(upstream, Label("mode"), Label("status")),
+        )
+        self.batch_size = histogram(
+            "batchgate.batch.size", "", "Requests in an upstream call.", SIZES, upstream
+        )
+        self.call_duration = histogram(
+            "batchgate.upstream.duration",
+            "s",
+            "Time that an upstream call took, by the number of requests in it.",
+            _DURATIONS_S,
+            *(upstream, Label("size")),
+        )
+        self.in_flight = gauge("batchgate.in_flight", "Upstream calls under way.", upstream)
+        self.flushes = counter("batchgate.flushes", "Batches cut, by why.", Label("reason"))
+        self.fallbacks = counter(
+            "batchgate.fallbacks", "Times that work was sent again, by why.", Label("reason")
+        )
+        self._calls_saved = gauge("batchgate.calls_saved", "Calls saved, net of retries.")
+        self._tokens_saved = gauge(
+            "batchgate.tokens_saved", "An estimate of tokens saved, net of retries."
+        )
+
+    def _define_states(self) -> None:
+        upstream = self.upstream
+        self.queue_depth = gauge(
+            "batchgate.queue.depth", "Requests waiting in this replica.", self.tenant, self.priority
+        )
+        self.held = gauge("batchgate.held", "Request bytes held by this replica.", unit="By")
+        self.redis_up = gauge("batchgate.redis.up", "1 while the queue is shared.", upstream)
+        self.redis_replicas = gauge(
+            "batchgate.redis.replicas", "Replicas last known to share the queue.", upstream
+        )
+        self.redis_dropped = counter(
+            "batchgate.redis.dropped", "Corrupt or forged entries met in Redis.", upstream
+        )
+        self.config_reloads = counter(
+            "batchgate.config.reloads", "Changes of the config file.", Label("result")
+        )
+        self.loop_lag = histogram(
+            "batchgate.event_loop.lag", "s", "How late a timer rang, ten times a second.", LAGS_S
+        )
+
+    def _define_gen_ai(self) -> None:
+        names = (OPERATION, PROVIDER, "server.address", "server.port", MODEL)
+        labels = [Label(name) for name in names]
+        self.gen_ai_duration = histogram(
+            _GEN_AI_DURATION,
+            "s",
+            "Time that an inference call to an upstream took.",
+            _GEN_AI_DURATIONS_S,
+            *(*labels, Label("error.type")),
+        )
+        self.gen_ai_usage = histogram(
+            _GEN_AI_USAGE,
+            "{token}",
+            "Tokens that an upstream reported for a call.",
+            _GEN_AI_TOKENS,
+            *(*labels, Label(TOKEN_TYPE)),
+        )

@@ -1,0 +1,148 @@
+"""Spans for requests and calls. A gateway with no exporter has no Tracer, and makes none."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from aiohttp import web
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode, TraceFlags
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from gateway.upstream.headers import Header
+
+_TRACEPARENT_LENGTH = 55
+_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+# By how a path ends, with the GenAI conventions' operation. The rest of a path is the caller's
+# own text, so only the ending is ever recorded.
+_ROUTES = {
+    "/embeddings": "embeddings",
+    "/embed": "embeddings",
+    "/chat/completions": "chat",
+    "/messages": "chat",
+    "/responses": "chat",
+    "/api/chat": "chat",
+    "/completions": "text_completion",
+    "/api/generate": "text_completion",
+    "/moderations": "moderations",
+    "/rerank": "rerank",
+    ":generateContent": "generate_content",
+    ":streamGenerateContent": "generate_content",
+}
+_LONGEST_ROUTE = max(map(len, _ROUTES))
+_W3C = TraceContextTextMapPropagator()
+
+
+@lru_cache(maxsize=256)
+def _route_of(tail: str) -> str:
+    return next((ending for ending in _ROUTES if tail.endswith(ending)), "")
+
+
+def operation_of(path: str) -> str:
+    """ "" for a path that is not known to run a model."""
+    return _ROUTES.get(_route_of(path[-_LONGEST_ROUTE:]), "")
+
+
+def with_trace(traceparent: str, body: bytes) -> bytes:
+    """A request as it travels, sealed, to whichever replica leads its batch."""
+    return traceparent.encode() + body if traceparent else body
+
+
+def without_trace(payload: bytes) -> tuple[str, bytes]:
+    # The body is a JSON object, so it cannot begin as a traceparent does.
+    if not payload.startswith(b"00-"):
+        return "", payload
+    return payload[:_TRACEPARENT_LENGTH].decode("latin-1"), payload[_TRACEPARENT_LENGTH:]
+
+
+def _traceparent(span: Span) -> str:
+    context = span.get_span_context()
+    return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"
+
+
+def _context(traceparent: str) -> SpanContext | None:
+    try:
+        _, trace_id, span_id, flags = (int(part, 16) for part in traceparent.split("-"))
+    except ValueError:
+        return None
+    return SpanContext(trace_id, span_id, False, TraceFlags(flags))
+
+
+def _end(span: Span, status: int | None, error: str, attributes: dict[str, Any]) -> None:
+    if status:
+        attributes["http.response.status_code"] = status
+    if error:
+        attributes["error.type"] = error
+        span.set_status(StatusCode.ERROR)
+    span.set_attributes(attributes)
+    span.end()
+
+
+class RequestSpan:
+    __slots__ = ("_span", "sampled", "traceparent")
+
+    def __init__(self, span: Span) -> None:
+        self._span, self.sampled, self.traceparent = span, span.is_recording(), _traceparent(span)
+
+    @property
+    def trace_id(self) -> str:
+        return self.traceparent[3:35]
+
+    def end(self, status: int, error: str, facts: Mapping[str, Any]) -> None:
+        attributes = {f"batchgate.{name}": value for name, value in facts.items()}
+        if error:
+            attributes["batchgate.error"] = error
+        # To a server, a 4xx is the caller's error.
+        _end(self._span, status, (error or str(status)) if status >= 500 else "", attributes)
+
+
+class CallSpan:
+    __slots__ = ("_span",)
+
+    def __init__(self, span: Span) -> None:
+        self._span = span
+
+    def propagate(self, headers: list[Header]) -> list[Header]:
+        others = [header for header in headers if header[0].lower() != "traceparent"]
+        return [*others, ("traceparent", _traceparent(self._span))]
+
+    def end(self, status: int | None, error: str, counts: Mapping[str, int | None]) -> None:
+        _end(self._span, status, error, {name: n for name, n in counts.items() if n is not None})
+
+
+class Tracer:
+    def __init__(self, sampling: trace.Tracer, always: trace.Tracer) -> None:
+        """The sampler judges requests. A call is recorded exactly when one of its members is."""
+        self._sampling, self._always = sampling, always
+
+    def request(self, http: web.BaseRequest) -> RequestSpan:
+        headers, method = http.headers, http.method if http.method in _METHODS else "_OTHER"
+        parent = Context()
+        if "traceparent" in headers:
+            carrier = {name: headers.get(name, "") for name in ("traceparent", "tracestate")}
+            parent = _W3C.extract({name: text for name, text in carrier.items() if text}, parent)
+        route = _route_of(http.raw_path.partition("?")[0][-_LONGEST_ROUTE:])
+        attributes = {"http.request.method": method} | ({"http.route": route} if route else {})
+        name = f"{method if method in _METHODS else 'HTTP'} {route}".rstrip()
+        return RequestSpan(self._sampling.start_span(name, parent, SpanKind.SERVER, attributes))
+
+    def call(
+        self, name: str, members: Sequence[str], attributes: dict[str, Any]
+    ) -> CallSpan | None:
+        """`members` are the traceparents of its requests, wherever they came in."""
+        contexts = [context for member in members if (context := _context(member))]
+        sampled = [context for context in contexts if context.trace_flags.sampled]
+        if len(members) == len(contexts) == 1:
+            own = trace.NonRecordingSpan(contexts[0])
+            if not sampled:
+                return CallSpan(own)
+            parent = trace.set_span_in_context(own, Context())
+            return CallSpan(self._always.start_span(name, parent, SpanKind.CLIENT, attributes))
+        if not sampled:
+            return None
+        # A trace of its own, so that the upstream is not told one member's trace for all.
+        links = [Link(context) for context in sampled]
+        return CallSpan(
+            self._always.start_span(name, Context(), SpanKind.CLIENT, attributes, links)
+        )
