@@ -76,6 +76,8 @@ class Tuning(NamedTuple):
     regroup_ms: float = 0
     # How long after the last cut those two caps stop holding: a call may be stuck.
     patience_ms: float = 0
+    # With fewer calls in flight than this, company is unlikely and is not waited for.
+    quiet_calls: int = 0
 
 
 class Rules(NamedTuple):
