@@ -24,6 +24,7 @@ CALLERS_PER_REPLICA = 48
 # Longer than a lease, so that the others must take over.
 OUTAGE_S = 7.0
 RECOVERY_S = 10.0
+SLOW_CALL_MS = 600
 # Past the gateway's queue timeout, by which it must have answered one way or another.
 HUNG_S = 45.0
 LONGEST_TOP_UP_S = 300.0
@@ -51,6 +52,10 @@ class Replica:
         plain = endless(chat, self.name, words=CALM.answer_words)
         streamed = endless(chat, self.name, words=CALM.answer_words, stream=True)
         self._workload = in_turn(*[merged] * 38, plain, streamed)
+
+    def held_for_others(self, open_calls: dict[int, list[str]]) -> int:
+        own_calls = (open_calls.get(port, []) for port in self.gateway.local_ports())
+        return sum(not item.startswith(self.name) for items in own_calls for item in items)
 
     async def call(self) -> Sample:
         question = next(self._workload)
@@ -81,22 +86,25 @@ class Saboteur:
     upstream: Simulated
     redis: Server
     replicas: list[Replica]
+    behaviour: Behaviour = CALM
     rejoined: list[bool] = field(default_factory=list)
+    # For each replica struck, the other replicas' requests that it was holding.
+    stranded: list[int] = field(default_factory=list)
 
     async def wreak(self) -> None:
-        first, second, third = self.replicas
         await asyncio.sleep(3)
-        await self._hold("a replica is killed", self._dead(first))
+        await self._hold("a replica is killed", self._leader_dead())
         await self._hold("Redis is killed, and comes back empty", self._redis_dead())
-        await self._hold("a replica is frozen", self._frozen(second))
+        await self._hold("a replica is frozen", self._leader_frozen())
         await self._hold("Redis is frozen", self._redis_frozen())
         await self._hold("Redis is full", self._redis_full())
         await self._hold("Redis restarts at once", self._redis_dead(), duration_s=0)
         print("  the upstream starts to give 429s, 5xx and resets")
+        self.behaviour = FAULTY
         await self.upstream.behave(FAULTY)
         await asyncio.sleep(OUTAGE_S)
-        await self._hold("a replica and Redis are killed", self._dead(third), self._redis_dead())
-        await self._hold("a replica is frozen", self._frozen(first))
+        await self._hold("a replica and Redis are killed", self._leader_dead(), self._redis_dead())
+        await self._hold("a replica is frozen", self._leader_frozen())
         await self.upstream.behave(CALM)
 
     async def _hold(
@@ -123,17 +131,33 @@ class Saboteur:
         print(f"    the replicas did not all share calls again within {RECOVERY_S:g} s")
         return False
 
+    async def _catch_leader(self) -> Replica:
+        """The replica with most of the others' requests in its open upstream calls.
+
+        A replica struck at random often holds none, and its loss would prove little.
+        """
+        await self.upstream.behave(replace(self.behaviour, call_ms=SLOW_CALL_MS))
+        for _ in range(10):
+            await asyncio.sleep(SLOW_CALL_MS / 4000)
+            calls = await self.upstream.open_calls()
+            held = [replica.held_for_others(calls) for replica in self.replicas]
+            if any(held):
+                break
+        await self.upstream.behave(self.behaviour)
+        self.stranded.append(max(held))
+        return self.replicas[held.index(max(held))]
+
     @asynccontextmanager
-    async def _dead(self, replica: Replica) -> AsyncIterator[None]:
-        start_s = monotonic()
+    async def _leader_dead(self) -> AsyncIterator[None]:
+        replica, start_s = await self._catch_leader(), monotonic()
         replica.gateway.kill()
         yield
         await replica.gateway.start()
         replica.dead_spans_s.append((start_s, monotonic()))
 
     @asynccontextmanager
-    async def _frozen(self, replica: Replica) -> AsyncIterator[None]:
-        start_s = monotonic()
+    async def _leader_frozen(self) -> AsyncIterator[None]:
+        replica, start_s = await self._catch_leader(), monotonic()
         replica.gateway.send_signal(signal.SIGSTOP)
         yield
         replica.gateway.send_signal(signal.SIGCONT)
@@ -195,17 +219,23 @@ def judge_requests(replicas: list[Replica], faulted: set[str], at_least: int) ->
             f"{RECOVERY_S:g} s",
             slowest_s <= RECOVERY_S,
         ),
-        Figure("failed while their own replica was dead", str(causes["own replica"])),
+        Figure("refused or cut off by their own dead replica", str(causes["own replica"])),
         Figure("failed by an upstream fault that they met", str(causes["upstream"])),
     ]
 
 
-def judge_calls(counts: Counter[str], rejoined: list[bool]) -> list[Figure]:
+def judge_calls(counts: Counter[str], rejoined: list[bool], stranded: list[int]) -> list[Figure]:
     injected = f"{counts['refused']} 429s, {counts['errors']} 5xx, {counts['resets']} resets"
     repeated = (
         f"{counts['repeated_calls']} of {counts['calls']:,} ({counts['repeated_items']} items)"
     )
     return [
+        Figure(
+            "others' requests held by each replica that was struck",
+            str(stranded),
+            "some each time, or the fault shows nothing",
+            all(stranded),
+        ),
         Figure(
             "faults after which all replicas shared calls again",
             f"{sum(rejoined)} of {len(rejoined)}",
@@ -236,7 +266,7 @@ async def chaos(at_least: int) -> bool:
             await callers.leave()
         print("Waiting for Redis to empty ...")
         figures = judge_requests(replicas, await upstream.faulted_texts(), at_least)
-        figures += judge_calls(await upstream.counts(), saboteur.rejoined)
+        figures += judge_calls(await upstream.counts(), saboteur.rejoined, saboteur.stranded)
         return show([*figures, await keys_left(redis)])
 
 

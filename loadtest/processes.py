@@ -115,6 +115,9 @@ class Server:
         """User and system time so far, workers included."""
         return sum(sum(process.cpu_times()[:2]) for process in self._family())
 
+    def local_ports(self) -> set[int]:
+        return {link.laddr.port for link in self._family()[0].net_connections("tcp")}
+
     def memory_mb(self) -> float:
         return sum(process.memory_info().rss for process in self._family()) / 1e6
 

@@ -33,6 +33,10 @@ class Simulated(Upstream):
     async def behave(self, behaviour: Behaviour) -> None:
         await fetch(self.port, post("/behaviour", asdict(behaviour)))
 
+    async def open_calls(self) -> dict[int, list[str]]:
+        """The items of each unanswered call, by the port that it came from."""
+        return dict(orjson.loads((await fetch(self.port, get("/open"))).body))
+
     async def faulted_texts(self) -> set[str]:
         return set(orjson.loads((await fetch(self.port, get("/faulted"))).body))
 

@@ -14,7 +14,7 @@ from loadtest.rig import Rig, Simulated
 from loadtest.simulated.answers import CHARS_PER_TOKEN
 from loadtest.simulated.behaviour import Behaviour
 
-CHAT_MODEL = Behaviour(call_ms=20, prefill_ms_per_token=0.05, decode_ms_per_token=10)
+CHAT_MODEL = Behaviour(call_ms=20, prefill_ms_per_token=0.05, decode_ms_per_token=10, itemise=True)
 SHARED_PROMPT = "Sort the message under one label. ".ljust(1000 * CHARS_PER_TOKEN, "x")
 # Example prices, relative to an input token.
 OUTPUT_PRICE = 4.0
@@ -22,12 +22,12 @@ CACHED_PRICE = 0.1
 
 
 class Usage(NamedTuple):
-    served: int
     served_per_s: float
     counts: Counter[str]
 
     def per_request(self, name: str) -> float:
-        return self.counts[name] / self.served
+        # Requests as the upstream met them, so that both counts cover the same calls.
+        return self.counts[name] / (self.counts["items"] - self.counts["repeated_items"])
 
     def cost(self, cached_price: float) -> float:
         prompt = self.per_request("prompt_tokens")
@@ -46,7 +46,7 @@ async def _steady_usage(
         await asyncio.sleep(settle_s)
         before = await upstream.counts()
         tally = (await load.watch(duration_s)).all_served()
-        return Usage(tally.served, tally.served_per_s, await upstream.counts() - before)
+        return Usage(tally.served_per_s, await upstream.counts() - before)
 
 
 async def long_answers(rig: Rig, pace: Pace) -> Result:

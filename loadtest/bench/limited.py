@@ -49,7 +49,7 @@ async def _flood(rig: Rig, pace: Pace, refusable_share: float, **settings: Any) 
         ),
         Figure(
             f"calls refused after {SETTLE_S:g} s",
-            f"{settled['refused']} of {settled['calls']}",
+            f"{settled['refused']} of {settled['calls']} in {duration_s - SETTLE_S:g} s",
             f"at most {refusable_share:.0%}" if refusable_share else "none",
             settled["refused"] <= refusable_share * settled["calls"],
         ),

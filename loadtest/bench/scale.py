@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from loadtest.bench.overhead import watch_cost
+from loadtest.bench.overhead import Cost, watch_cost
 from loadtest.bench.row import Pace, Result, at_most
 from loadtest.load import crowd
 from loadtest.questions import Workload, chat, embedding, endless, unique_text
@@ -57,7 +57,7 @@ DIMENSIONS: dict[str, tuple[Callable[[int], Load], int]] = {
 }
 
 
-async def _cpu_us(rig: Rig, load: Load, through_redis: bool, duration_s: float) -> float:
+async def _cost(rig: Rig, load: Load, through_redis: bool, duration_s: float) -> Cost:
     upstream = await rig.simulated(load.behaviour)
     redis = await rig.redis() if through_redis else None
     servers = [await rig.gateway(upstream, redis, **load.settings), *filter(None, [redis])]
@@ -66,16 +66,22 @@ async def _cpu_us(rig: Rig, load: Load, through_redis: bool, duration_s: float) 
         cost = await watch_cost(callers, servers, duration_s)
         for server in (*servers, upstream):
             server.kill()
-    return cost.total_us
+    return cost
+
+
+def _parts_us(cost: Cost) -> str:
+    return " + ".join(f"{part_us:.0f}" for part_us in cost.cpu_us)
 
 
 async def scale(rig: Rig, pace: Pace) -> Result:
-    """CPU per request at ten times the size, Redis's included; simulated upstream"""
+    """CPU per request at ten times the size, as gateway + Redis; simulated upstream"""
     figures, duration_s = [], max(1.5, pace.seconds(3))
     for (name, (load, size)), through_redis in itertools.product(DIMENSIONS.items(), (False, True)):
-        small_us = await _cpu_us(rig, load(size // 10), through_redis, duration_s)
-        large_us = await _cpu_us(rig, load(size), through_redis, duration_s)
+        small = await _cost(rig, load(size // 10), through_redis, duration_s)
+        large = await _cost(rig, load(size), through_redis, duration_s)
         where = "through Redis" if through_redis else "in process"
-        detail = f"times that with {size // 10:,} ({large_us:.0f} and {small_us:.0f} µs)"
-        figures.append(at_most(f"{size:,} {name}, {where}", large_us / small_us, 1.3, detail))
+        detail = f"times that with {size // 10:,} ({_parts_us(large)} and {_parts_us(small)} µs)"
+        figures.append(
+            at_most(f"{size:,} {name}, {where}", large.total_us / small.total_us, 1.3, detail)
+        )
     return Result(figures)

@@ -35,11 +35,14 @@ class Exchange(asyncio.Protocol):
         self._upstream = upstream
         self._buffer = bytearray()
         self.task: asyncio.Task[None] | None = None
+        self.items: list[str] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._upstream.exchanges.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._upstream.exchanges.discard(self)
         if self.task:
             self.task.cancel()
 
@@ -70,6 +73,7 @@ class Exchange(asyncio.Protocol):
 
 class Upstream:
     def __init__(self, behaviour: Behaviour) -> None:
+        self.exchanges: set[Exchange] = set()
         self._ledger = Ledger()
         self._chat = ChatModel()
         self._chance = random.Random(1)
@@ -90,6 +94,8 @@ class Upstream:
                 exchange.respond(200, orjson.dumps(self._ledger.counts))
             elif path == b"/faulted":
                 exchange.respond(200, orjson.dumps(list(self._ledger.faulted)))
+            elif path == b"/open":
+                exchange.respond(200, orjson.dumps(self._open_calls()))
             elif path == b"/behaviour":
                 self._behave(Behaviour(**orjson.loads(body)))
                 exchange.respond(200, b"{}")
@@ -97,6 +103,14 @@ class Upstream:
                 exchange.respond(404, error_body("No such route", "invalid_request_error"))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             exchange.respond(400, error_body(repr(error), "invalid_request_error"))
+
+    def _open_calls(self) -> list[tuple[int, list[str]]]:
+        """The caller's port and the items of each call that is being worked on."""
+        return [
+            (exchange.transport.get_extra_info("peername")[1], exchange.items)
+            for exchange in self.exchanges
+            if exchange.task and not exchange.task.done()
+        ]
 
     def _call(self, exchange: Exchange, work: Work) -> None:
         behaviour, now_s = self._behaviour, monotonic()
@@ -113,6 +127,7 @@ class Upstream:
             + behaviour.prefill_ms_per_token * (work.prompt_tokens - work.cached_tokens)
         )
         if reading_ms or behaviour.decode_ms_per_token or work.events:
+            exchange.items = work.items
             exchange.task = asyncio.create_task(self._work(exchange, work, reading_ms, headers))
         else:
             exchange.respond(200, work.body, headers)
