@@ -4,6 +4,7 @@ A client sends the same head over and over, so the result is remembered by the h
 """
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from fnmatch import fnmatchcase
@@ -41,6 +42,7 @@ _METHOD_OVERRIDES = ("x-http-method-override", "x-http-method", "x-method-overri
 _NEVER_NOISE = PAYER_HEADERS | {"content-type", "origin", *_METHOD_OVERRIDES}
 _LONGEST_NAME = 256
 _LONGEST_REMEMBERED = 4096
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _UNLISTED = Tenant()
 
 
@@ -132,6 +134,9 @@ class Callers:
         options, headers, credentials = {}, [], []
         for name, value in matters:
             lower = name.lower()
+            if _UNDECODED.search(value):
+                # The HTTP client would drop those bytes without a word.
+                raise GatewayError(Code.invalid_header, f"The header {name[:64]!a} is not UTF-8.")
             if lower.startswith(_OURS):
                 options[lower.removeprefix(_OURS)] = value.strip()
             elif lower in CREDENTIAL_HEADERS:

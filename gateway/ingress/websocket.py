@@ -34,19 +34,23 @@ async def tunnel(
         near = web.WebSocketResponse(
             protocols=[far.protocol] if far.protocol else (),
             autoping=False,
+            autoclose=False,
             compress=False,
             max_msg_size=most_bytes,
         )
         await near.prepare(http)
+        closing = asyncio.Event()
         async with asyncio.TaskGroup() as pumps:
-            pumps.create_task(_pump(http, near, far))
-            pumps.create_task(_pump(http, far, near))
+            pumps.create_task(_pump(http, near, far, closing))
+            pumps.create_task(_pump(http, far, near, closing))
         return near
     finally:
         await far.close(code=aiohttp.WSCloseCode.GOING_AWAY)
 
 
-async def _pump(http: web.BaseRequest, source: Socket, sink: Socket) -> None:
+async def _pump(
+    http: web.BaseRequest, source: Socket, sink: Socket, closing: asyncio.Event
+) -> None:
     try:
         while True:
             message = await source.receive()
@@ -60,15 +64,17 @@ async def _pump(http: web.BaseRequest, source: Socket, sink: Socket) -> None:
                 case WSMsgType.PONG:
                     await sink.pong(message.data)
                 case WSMsgType.CLOSE:
+                    # Passed on before it is answered: a client that has its answer hangs up,
+                    # and that cancels this.
+                    closing.set()
                     reason = (message.extra or "").encode()
-                    await sink.close(code=message.data or _NORMAL_CLOSE, message=reason)
-                    return
-                case WSMsgType.CLOSING:
+                    for socket in (sink, source):
+                        await socket.close(code=message.data or _NORMAL_CLOSE, message=reason)
                     return
                 case _:
                     break
     except ConnectionError:
         pass
     # One side vanished without a close frame, and the other must not be told otherwise.
-    if not sink.closed:
+    if not closing.is_set():
         break_off(http)
