@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.replica import chat_all, inputs
+from tests.support.upstream import SimulatedUpstream
 from tests.support.valkey import free_port
 from tests.support.waiting import spawn, until
 
@@ -53,16 +54,13 @@ async def test_nothing_is_added_and_only_hop_by_hop_headers_are_dropped(launch, 
     assert (reply.count(b"Set-Cookie"), b"X-Hop" in reply) == (2, False)
 
 
-@pytest.mark.parametrize(
-    ("target", "arrives"),
-    [
-        (b"//elsewhere.invalid/x", "//elsewhere.invalid/x"),
-        (b"http://elsewhere.invalid/x?y", "/x?y"),
-    ],
-)
-async def test_request_cannot_choose_the_host(launch, upstream, target, arrives):
-    await exchange(await launch(), b"GET %s HTTP/1.1" % target)
-    assert [call.http.raw_path for call in upstream.calls] == [arrives]
+@pytest.mark.parametrize("form", ["//{}/x", "http://{}/x", "/@{}/x"])
+async def test_request_cannot_choose_the_host(launch, upstream, form):
+    async with SimulatedUpstream() as other:
+        await exchange(
+            await launch(), f"GET {form.format(f'127.0.0.1:{other.port}')} HTTP/1.1".encode()
+        )
+    assert (len(upstream.calls), other.calls) == (1, [])
 
 
 async def test_header_that_is_not_utf8_is_refused_rather_than_altered(launch, upstream):
