@@ -1,0 +1,82 @@
+image:
+  # No image is published. Build deploy/Dockerfile, push it, and name it here.
+  repository: batchgate
+  tag: local
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Environment variables: the settings of docs/configuration.md, OTEL_*, HTTPS_PROXY and so on.
+# BATCHGATE_UPSTREAM_URL is required. Secrets are refused here.
+env: {}
+#   BATCHGATE_UPSTREAM_URL: http://vllm:8000
+#   BATCHGATE_MAX_IN_FLIGHT: 64
+
+# Variables that come from Secrets you have made. They are set before `env`, so a value there
+# can use one as $(NAME). Without BATCHGATE_REDIS_URL, each replica applies every limit in full.
+secretEnv: {}
+#   BATCHGATE_UPSTREAM_API_KEY: {name: batchgate, key: upstream-api-key}
+#   BATCHGATE_FLEET_SECRET: {name: batchgate, key: fleet-secret}
+#   BATCHGATE_REDIS_URL: {name: batchgate, key: redis-url}
+
+# The TOML file of tenants and upstreams. A change is taken up without a restart.
+config: ""
+# Or a ConfigMap of your own, with that file under the key batchgate.toml.
+existingConfigMap: ""
+
+# Ignored with autoscaling.
+replicas: 2
+
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  # Of the CPU request.
+  targetCPUPercent: 70
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# A replica is one process and uses at most one core: add replicas, not cores.
+# Raise the memory limit along with BATCHGATE_MAX_QUEUED_MB and BATCHGATE_CACHE_MB.
+resources:
+  requests: {cpu: 500m, memory: 256Mi}
+  limits: {memory: 1536Mi}
+
+# A stopping pod serves as usual for preStopSeconds, while it is taken out of the Service.
+# Then open requests get up to drainSeconds. The grace period is their sum and 5 s more.
+preStopSeconds: 10
+drainSeconds: 600
+
+# "[::]" on a cluster whose pods have IPv6 addresses only.
+listenHost: 0.0.0.0
+
+# The proxy only. The admin port has no authentication, so it is never on this Service.
+service:
+  type: ClusterIP
+  port: 8790
+  annotations: {}
+
+# Needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# Both lists hold NetworkPolicy peers.
+networkPolicy:
+  enabled: false
+  # Empty: anyone may reach the proxy.
+  proxyFrom: []
+  # Empty: no pod may reach the admin port. Probes and kubectl port-forward still do.
+  adminFrom: []
+
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+# For a CA bundle, say, with SSL_CERT_FILE in `env`.
+extraVolumes: []
+extraVolumeMounts: []
