@@ -22,6 +22,8 @@ class Moment(NamedTuple):
     at_s: float
     requests: float
     calls: float
+    # Requests that those calls carried.
+    carried: float
     sizes: Sequence[int]
     waits: Sequence[int]
     lags: Sequence[int]
@@ -33,7 +35,7 @@ class History:
     def __init__(self, metrics: Metrics, room: Room) -> None:
         self._metrics, self._room = metrics, room
         self._queued: Counter[tuple[str, str]] = Counter()
-        self._ticks = 0
+        self._ticks, self.began_s = 0, time.monotonic()
         self.moments = deque([self.now()], maxlen=KEPT_S + 1)
 
     async def keep(self) -> None:
@@ -69,6 +71,7 @@ class History:
             time.monotonic(),
             total(metrics.requests),
             total(metrics.calls),
+            sum(cell.sum for cell in metrics.batch_size.series.values()),
             pooled(metrics.batch_size, SIZES),
             pooled(metrics.queue_wait, WAITS_S),
             pooled(metrics.loop_lag, LAGS_S),

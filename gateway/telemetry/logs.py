@@ -1,7 +1,9 @@
 """One log on stderr, for our events and for those of libraries."""
 
 import logging
+import math
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,42 @@ from typing import Any
 import orjson
 import structlog
 from structlog.typing import EventDict
+
+_QUIET_S = 60
+_MOST_PLACES = 1000
+# Its complaint about a malformed OTEL_EXPORTER_OTLP_HEADERS quotes the header, key and all.
+_QUOTES_SECRETS = "opentelemetry.util.re"
+
+
+class Throttle(logging.Filter):
+    """Lets each place in a library speak once a minute. A dead collector would fill the log."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By place: when it was last let through, and how often it has been held back since.
+        self._places: dict[tuple[str, int, str], tuple[float, int]] = {}
+
+    def admit(self, place: tuple[str, int, str], now_s: float) -> int | None:
+        """How many were held back before this one, or None if it is held back too."""
+        last_s, held = self._places.get(place, (-math.inf, 0))
+        if now_s < last_s + _QUIET_S:
+            self._places[place] = last_s, held + 1
+            return None
+        if len(self._places) >= _MOST_PLACES:
+            self._places.clear()
+        self._places[place] = now_s, 0
+        return held
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        # One line of asyncio reports every stray exception, and one of `warnings` every warning.
+        what = str(record.exc_info[0]) if record.exc_info else ""
+        what = record.getMessage()[:200] if record.name == "py.warnings" else what
+        held = self.admit((record.pathname, record.lineno, what), time.monotonic())
+        if held:
+            record.repeats = held
+        if record.name == _QUOTES_SECRETS:
+            record.msg, record.args = "an OTEL_*_HEADERS variable is malformed", ()
+        return held is not None
 
 
 def _describe_exception(_logger: Any, _level: str, event: EventDict) -> EventDict:
@@ -54,7 +92,9 @@ def configure_logs(level: str, style: str) -> None:
         cache_logger_on_first_use=True,
     )
     handler = logging.StreamHandler(sys.stderr)
-    chain = [structlog.stdlib.add_logger_name, _first_line_only, *processors]
+    handler.addFilter(Throttle())
+    repeats = structlog.stdlib.ExtraAdder(["repeats"])
+    chain = [structlog.stdlib.add_logger_name, _first_line_only, repeats, *processors]
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(renderer, foreign_pre_chain=chain))
     # Libraries' debug lines print requests.
     logging.basicConfig(handlers=[handler], level=max(threshold, logging.WARNING), force=True)

@@ -9,6 +9,10 @@ from typing import Any
 from gateway.telemetry.series import Label, Table, counter, gauge, histogram
 
 PRIORITIES = ("high", "normal", "low")
+_FALLBACKS = (
+    *("content_error", "server_error", "unusable_reply", "option_refused"),
+    *("resubmitted", "other_upstream"),
+)
 
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 WAITS_S = (
@@ -39,10 +43,14 @@ class Metrics:
         self._define_states()
         self._define_gen_ai()
         # A counter that first appears at 1 hides that first step from rate().
-        for priority in PRIORITIES:
-            self.queue_timeouts[priority].value = 0
-        for result in ("applied", "rejected"):
-            self.config_reloads[result].value = 0
+        for table, values in (
+            (self.queue_timeouts, PRIORITIES),
+            (self.fallbacks, _FALLBACKS),
+            (self.cache_lookups, ("hit", "miss")),
+            (self.config_reloads, ("applied", "rejected")),
+        ):
+            for value in values:
+                table[value].value = 0
         self.calls_saved, self.tokens_saved = self._calls_saved[()], self._tokens_saved[()]
 
     @property
