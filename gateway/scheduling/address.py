@@ -1,5 +1,6 @@
 """Reading REDIS_URL."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import parse_qsl, unquote
@@ -11,6 +12,7 @@ Topology = Literal["single", "sentinel", "cluster"]
 _TOPOLOGIES: dict[str, Topology] = {"": "single", "sentinel": "sentinel", "cluster": "cluster"}
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
+_NODE = re.compile(r"(?:([\w.-]+)|\[([\w:.%]+)\])(?::([0-9]+))?")
 
 ALLOWED = (
     "redis://[user:password@]host[:port][/db], redis+cluster://host:port,host:port or "
@@ -60,6 +62,7 @@ def parse_redis_url(url: str) -> RedisAddress:
         or (topology == "single" and len(nodes) > 1)
         or (topology == "cluster" and db)
         or set(options) - {*_TLS_OPTIONS, *_SENTINEL_OPTIONS}
+        or (topology != "sentinel" and set(options) & set(_SENTINEL_OPTIONS))
         or (protocol == "redis" and set(options) & set(_TLS_OPTIONS))
     ):
         raise ValueError
@@ -68,9 +71,7 @@ def parse_redis_url(url: str) -> RedisAddress:
 
 
 def _node(text: str, default_port: int) -> Address:
-    host, colon, port = text.rpartition(":")
-    if not colon or text.endswith("]"):
-        host, port = text, str(default_port)
-    if not host or not 0 < int(port) < 2**16:
+    found = _NODE.fullmatch(text)
+    if not found or not 0 < (port := int(found[3] or default_port)) < 2**16:
         raise ValueError
-    return Address(host.strip("[]"), int(port))
+    return Address(found[1] or found[2], port)

@@ -1,8 +1,29 @@
-"""The adaptive part of the flush rule: from an upstream's replies to a Tuning. No I/O, no clock."""
+"""The adaptive part of the flush rule: from an upstream's replies to a Tuning. No I/O, no clock.
 
+Two searches share the samples: for how many calls the upstream works on at once, and for the
+size beyond which an item costs more. Neither answer is final. Other replicas change the tuning
+too, so a sample is judged by what its grant says, never by what this controller last asked for.
+"""
+
+import math
+from collections import deque
+from statistics import median_low
 from typing import NamedTuple
 
 from gateway.scheduling.model import Grant, Tuning
+
+_FIRST_CALLS = 3
+_LEAST_PATIENCE_MS = 25
+# A wait this short is hardly felt, and a latency this short is much the event loop's.
+_BRIEF_MS = 20
+# How many times the expected latency is slow, and a smaller call's cost per item dear.
+_SLOW, _DEAR = 1.25, 1.15
+# Round trips between two tries at more calls, and the quick tries that lift the limit.
+_LEAST_REST, _BACKLOG_REST, _MOST_REST = 2, 6, 256
+_PASSES = 3
+# Calls for which a size's cost is believed.
+_MOST_MEMORY = 128
+_LEAST_SIZE = 4
 
 
 class Sample(NamedTuple):
@@ -14,23 +35,244 @@ class Sample(NamedTuple):
     ended_ms: float
 
 
+class _Point(NamedTuple):
+    # In flight when it was sent, itself included.
+    calls: int
+    items: float
+    ms: float
+
+
+class _Latency:
+    """What a call takes when it does not queue, and how much that varies by chance."""
+
+    def __init__(self, first: _Point) -> None:
+        # A typical such call, with the fewest calls in flight at which one was seen.
+        self.calm = first
+        # What a call takes however small it is.
+        self.least_ms = first.ms
+        self.noise = 0.0
+        self._last, self._seen = first, 2
+        self._last_by_calls: dict[int, _Point] = {}
+        self._covariance = self._variance = 0.0
+
+    @property
+    def samples(self) -> int:
+        """How many it takes to believe a difference."""
+        return 1 + int(24 * self.noise)
+
+    def slowdown(self, point: _Point) -> float:
+        calm = self.calm
+        item_ms = self._covariance / self._variance if self._variance else 0
+        item_ms = min(max(0, item_ms), calm.ms / calm.items)
+        expected_ms = calm.ms + item_ms * (point.items - calm.items)
+        return point.ms / max(expected_ms, min(self.least_ms, calm.ms))
+
+    def observe(self, point: _Point) -> None:
+        # Calls with as many others in flight queue alike, so what sets them apart is their size.
+        peer = self._last_by_calls.get(point.calls, point)
+        if more := point.items - peer.items:
+            self._covariance = 0.95 * self._covariance + more * (point.ms - peer.ms)
+            self._variance = 0.95 * self._variance + more * more
+        if point.calls <= 64:
+            self._last_by_calls[point.calls] = point
+        if point.calls >= self._last.calls:
+            # Only falls count, because a growing queue has none.
+            fall = max(0, 1 - self.slowdown(point) / self.slowdown(self._last))
+            self._seen = min(self._seen + 1, 32)
+            self.noise += (2 * fall - self.noise) / self._seen
+        self._last = point
+        if point.ms < self.least_ms or point.items == point.calls == 1:
+            self.least_ms += 0.3 * (min(point.ms, 2 * self.least_ms) - self.least_ms)
+        if point.calls == 1:
+            self.settle(point, 2 / (3 + self.samples))
+
+    def settle(self, point: _Point, weight: float) -> None:
+        calm = self.calm
+        # One stuck call says little about the next.
+        ms = point.ms / max(1, self.slowdown(point) / 4)
+        self.calm = _Point(
+            min(calm.calls, point.calls),
+            calm.items + weight * (point.items - calm.items),
+            calm.ms + weight * (ms - calm.ms),
+        )
+
+
+class _Concurrency:
+    """Finds how many calls the upstream takes before further ones only queue there."""
+
+    def __init__(self, latency: _Latency) -> None:
+        self._latency = latency
+        self.calls = _FIRST_CALLS
+        # More than `calls` were seen to queue. Until then, `calls` is twice what was seen not to.
+        self.limited = False
+        self._round: list[_Point] = []
+        self._changed_ms = -math.inf
+        # The slow calls that the last cut in `calls` is meant to cure.
+        self._suspect: _Point | None = None
+        self._rest, self._rested, self._passes = float(_LEAST_REST), 0, 0
+
+    @property
+    def allowed(self) -> int:
+        """After each rest, twice the limit is tried for one round trip."""
+        return 2 * self.calls if self._rested < 0 else self.calls
+
+    def observe(self, point: _Point, sample: Sample) -> None:
+        if sample.began_ms < self._changed_ms:
+            return
+        if self.limited:
+            self._rested += 1
+            # Behind a backlog a try costs nothing: the requests would wait either way.
+            rest = min(self._rest, _BACKLOG_REST) if sample.grant.backlog else self._rest
+            if self._rested >= rest * self.calls:
+                self._rested = -self.calls
+        if self.limited and point.calls > self.calls:
+            self._judge_try(point, sample.ended_ms)
+        elif point.calls == 1:
+            self._suspect = None
+        else:
+            self._round.append(point)
+            if len(self._round) >= 2 + self._latency.samples:
+                self._judge_round(sample.ended_ms)
+
+    def _judge_try(self, point: _Point, now_ms: float) -> None:
+        latency = self._latency
+        if latency.slowdown(point) > _SLOW + latency.noise / 2:
+            self._passes = max(0, self._passes - 2)
+            self._rest = min(self._rest * 4 ** (1 / self.calls), _MOST_REST)
+            return
+        self._passes, self._rested = self._passes + 1, -self.calls
+        if self._passes >= _PASSES:
+            self._change(point.calls + 1, now_ms, limited=False)
+
+    def _judge_round(self, now_ms: float) -> None:
+        latency, points, suspect = self._latency, self._round, self._suspect
+        self._round, self._suspect = [], None
+        points.sort(key=latency.slowdown)
+        typical = points[len(points) // 2]._replace(calls=median_low(p.calls for p in points))
+        slowdown, calm = latency.slowdown(typical), latency.calm
+        # A queue slows even the quicker calls. Chance does not.
+        if latency.slowdown(points[len(points) // 4]) <= _SLOW + latency.noise:
+            if typical.calls <= calm.calls or slowdown < 1 + 2 * latency.noise:
+                latency.settle(typical, 0.3)
+            if not self.limited:
+                self.calls = max(self.calls, 2 * typical.calls)
+                self._rest = max(0.9 * self._rest, _LEAST_REST)
+        elif suspect and 0.9 * latency.slowdown(suspect) < slowdown < 0.7 * typical.calls:
+            # Fewer calls were no quicker, so there was no queue: calls just take longer now.
+            latency.calm = typical
+            self._change(2 * suspect.calls, now_ms, limited=False)
+        else:
+            # Little's law.
+            workers = typical.calls / slowdown
+            if workers < 1.5 * calm.calls:
+                # The calm calls may have queued as well.
+                workers = min(workers, calm.calls / 2)
+            self._change(max(1, min(round(workers), typical.calls - 1)), now_ms, limited=True)
+            self._suspect = typical
+
+    def _change(self, calls: int, now_ms: float, *, limited: bool) -> None:
+        self.calls, self.limited, self._changed_ms = calls, limited, now_ms
+        self._round, self._suspect, self._rested, self._passes = [], None, 0, 0
+
+
+class _Knee:
+    """Finds the size beyond which an item costs more. Sizes are ranked by powers of two."""
+
+    def __init__(self, max_size: int, latency: _Latency) -> None:
+        self.size = self._max_size = max_size
+        self._latency = latency
+        self._item_ms: dict[int, deque[float]] = {}
+        self._seen_at: dict[int, int] = {}
+        self._calls = self._judged_at = 0
+
+    def tick(self) -> None:
+        """One more call, whether or not it says anything about size."""
+        self._calls += 1
+        if self._calls - self._judged_at > _MOST_MEMORY:
+            self.size = self._max_size
+
+    def observe(self, items: int, call_ms: float) -> None:
+        rank, latency = (items - 1).bit_length(), self._latency
+        self._item_ms.setdefault(rank, deque(maxlen=16)).append(call_ms / items)
+        self._seen_at[rank] = self._calls
+        size, cost = 2**rank, self._cost(rank)
+        if size <= _LEAST_SIZE < self.size or cost is None:
+            return
+        below, above, dear = self._cost(rank - 1), self._cost(rank + 1), _DEAR + latency.noise
+        may_shrink = size > _LEAST_SIZE and cost * items > _BRIEF_MS
+        if may_shrink and below and cost > dear * below:
+            size //= 2
+        elif size >= self.size and not (above and above > dear * cost):
+            size = self._max_size if above else 2 * size
+        elif may_shrink and not below and cost * items > 2 * dear * latency.least_ms:
+            # Half as many might take less than half as long.
+            size //= 2
+        elif size < self.size:
+            return
+        self.size, self._judged_at = min(size, self._max_size), self._calls
+
+    def _cost(self, rank: int) -> float | None:
+        """The best recent time per item. The fewer calls showed it, the sooner it is forgotten."""
+        seen, needed = self._item_ms.get(rank, ()), min(self._latency.samples, 16)
+        memory = min(4 << len(seen), _MOST_MEMORY)
+        if len(seen) < needed or self._calls - self._seen_at[rank] > memory:
+            return None
+        return min(list(seen)[-needed:])
+
+
+class _Estimates(NamedTuple):
+    latency: _Latency
+    concurrency: _Concurrency
+    knee: _Knee
+
+
 class Controller:
     """One per kind of work on one upstream, in each replica."""
 
     def __init__(self, max_size: int, max_wait_ms: float) -> None:
         self._max_size, self._max_wait_ms = max_size, max_wait_ms
-        self._solo_ms = 0.0
-        self.tuning = Tuning(max_size, max_wait_ms)
+        self._estimates: _Estimates | None = None
+        # How often a batch's members came in a bunch, as callers in a loop do.
+        self._bunched = 0.0
+        wait_ms = min(max_wait_ms, _BRIEF_MS)
+        self.tuning = Tuning(max_size, wait_ms, _FIRST_CALLS, patience_ms=_LEAST_PATIENCE_MS)
 
     def observe(self, sample: Sample) -> None:
-        grant, latency_ms = sample.grant, sample.ended_ms - sample.began_ms
-        if not grant.overlap or not self._solo_ms:
-            self._solo_ms += (latency_ms - self._solo_ms) * (0.2 if self._solo_ms else 1)
-        gap_ms = max(self._max_wait_ms, grant.call_ms)
-        self.tuning = Tuning(
-            self._max_size,
-            self._max_wait_ms,
-            open_calls=max(1, int(1.25 * self._solo_ms / gap_ms)) if gap_ms else 0,
-            regroup_ms=min(self._max_wait_ms, 1 + self._solo_ms / 10),
-            patience_ms=4 * self._solo_ms + self._max_wait_ms,
+        grant, took_ms = sample.grant, max(0.01, sample.ended_ms - sample.began_ms)
+        point = _Point(grant.overlap + 1, sample.items, took_ms)
+        if self._estimates is None:
+            first = _Latency(point)
+            self._estimates = _Estimates(first, _Concurrency(first), _Knee(self._max_size, first))
+        latency, concurrency, knee = self._estimates
+        latency.observe(point)
+        knee.tick()
+        if point.calls <= (concurrency.calls if concurrency.limited else 1):
+            # Under a request limit, a call costs its turn however quick it is.
+            knee.observe(sample.items, max(point.ms, grant.call_ms))
+        concurrency.observe(point, sample)
+        if point.calls == 1 and not grant.backlog and len(grant.members) >= 4:
+            arrivals_ms = [member.arrived_ms for member in grant.members if not member.guest]
+            if len(arrivals_ms) >= 4:
+                bunched = max(arrivals_ms) - min(arrivals_ms) < point.ms / 2
+                self._bunched += 0.2 * (bunched - self._bunched)
+        self.tuning = self._tuning(self._estimates, grant.call_ms)
+
+    def _tuning(self, estimates: _Estimates, spacing_ms: float) -> Tuning:
+        latency, concurrency, knee = estimates
+        calls, calm_ms, least_ms = concurrency.allowed, latency.calm.ms, latency.least_ms
+        wait_ms = min(self._max_wait_ms, max(least_ms, _BRIEF_MS))
+        gap_ms = max(wait_ms, spacing_ms)
+        # What is in flight when a call leaves after every gap.
+        steady_calls = calm_ms / gap_ms if gap_ms else calls
+        patience_ms = max(1.5 * gap_ms, _LEAST_PATIENCE_MS)
+        if concurrency.limited:
+            patience_ms += 2 * calm_ms
+        return Tuning(
+            knee.size,
+            wait_ms,
+            open_calls=max(1, min(calls, int(1.25 * steady_calls))),
+            calls=calls if concurrency.limited else 0,
+            regroup_ms=min(wait_ms, 0.5 + least_ms / (2 if self._bunched > 0.6 else 10)),
+            patience_ms=patience_ms,
+            quiet_calls=int(min(steady_calls, concurrency.calls) / 2),
         )

@@ -95,6 +95,10 @@ class FleetScheduler:
         self.limits = limits
         if not self._session:
             self._local.set_limits(limits)
+            return
+        # Every step carries the limits.
+        self._renew()
+        self._session.stir()
 
     def submit(self, entry: Entry) -> None:
         if not self._session:
@@ -115,11 +119,8 @@ class FleetScheduler:
     def expire(self, entry: Entry) -> None:
         if not self._session:
             self._local.expire(entry)
-        elif entry in self._outbox.unsent:
-            # A step takes submits last, so this has to go with a later one.
-            asyncio.get_running_loop().call_later(0.005, self.expire, entry)
         elif entry.id in self._pending:
-            self._outbox.mention("expire", entry.id)
+            self._outbox.expire(entry)
             self._session.stir()
 
     def drain(self) -> None:
@@ -253,13 +254,16 @@ class FleetScheduler:
 
     def collect(self) -> Work:
         work = self._outbox.collect(leaving=self._draining)
-        if self._outbox.unsent and self._session:
+        if self._outbox.has_leftovers and self._session:
             self._session.stir()
         return work
 
     def beat(self) -> None:
         self._counts.append(1)
         self._renew()
+        self._ask_after_pending()
+
+    def _ask_after_pending(self) -> None:
         # In turns, so that a long queue does not make a long script.
         self._to_ask = self._to_ask or list(self._pending)
         asked, self._to_ask = self._to_ask[:_MOST_ASKED], self._to_ask[_MOST_ASKED:]
@@ -280,6 +284,7 @@ class FleetScheduler:
     def state_dropped(self) -> None:
         self.drop("state")
         self._renew()
+        self._ask_after_pending()
 
     def drop(self, what: str) -> None:
         """Count something corrupt or forged."""
@@ -288,10 +293,10 @@ class FleetScheduler:
         if self.dropped.bit_count() == 1:
             log.warning("redis_entry_dropped", what=what, so_far=self.dropped)
 
-    def receive(self, header: bytes, blob: bytes) -> None:
+    def receive(self, header: bytes, blob: bytes, *, posted: bool) -> None:
         try:
             message = messages.decode_message(header)
-        except (ValueError, RecursionError):
+        except (msgspec.DecodeError, ValueError, RecursionError):
             self.drop("message")
             return
         match message:
@@ -302,6 +307,9 @@ class FleetScheduler:
             case messages.Lost(ids):
                 for entry in self._claim(ids):
                     self._listener.lost(entry)
+            case messages.Expired() if posted:
+                # It would fail a request, and a real one only ever comes as a step's reply.
+                self.drop("message")
             case messages.Expired(ids):
                 for entry in self._claim(ids):
                     self._listener.expired(entry)
@@ -319,7 +327,7 @@ class FleetScheduler:
             return
         own = self._claim(rows[::3])
         members = [entry for entry in own if entry.group.key == own[0].group.key]
-        for entry in own if len(members) < len(own) else ():
+        for entry in own:
             if entry.group.key != own[0].group.key:
                 self.drop("grant")
                 self._listener.lost(entry)

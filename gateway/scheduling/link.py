@@ -7,6 +7,7 @@ Nothing here retries or reconnects: a script that is replayed repeats its effect
 import asyncio
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from gateway.values import Address
 Command = Sequence[bytes | str | int]
 
 CONNECT_TIMEOUT_S = 1.0
+_SENTINEL_POLL_S = 1.0
 
 
 class LinkError(Exception):
@@ -142,8 +144,30 @@ async def locate(address: RedisAddress, key: str, known: Sequence[Address] = ())
             finally:
                 await link.close()
         except (LinkError, TimeoutError) as error:
-            problem = f"{node}: {error or 'no answer'}"
+            problem = f"{node}: {str(error) or 'no answer'}"
     raise LinkError(problem)
+
+
+async def new_primary(address: RedisAddress, primary: Address) -> Address:
+    """Returns when a Sentinel names another primary.
+
+    It stays connected, because setting up TLS blocks the loop while certificates are read.
+    """
+    sentinels = itertools.cycle(address.nodes)
+    while True:
+        await asyncio.sleep(_SENTINEL_POLL_S)
+        node = next(sentinels)
+        with contextlib.suppress(LinkError, TimeoutError):
+            link = await connect(address, node, sentinel=True)
+            try:
+                while True:
+                    async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                        [named] = await _ask(link, address, node, "")
+                    if named != primary:
+                        return named
+                    await asyncio.sleep(_SENTINEL_POLL_S)
+            finally:
+                await link.close()
 
 
 async def _ask(link: Link, address: RedisAddress, asked: Address, key: str) -> list[Address]:

@@ -59,9 +59,8 @@ class LocalScheduler:
 
     def drain(self) -> None:
         self._draining = True
-        for entry in self.queue.entries:
-            self.queue.remove(entry, now_ms())
-            self.submit(entry)
+        self.queue.hurry()
+        self._stir()
 
     def release(self, grant: Grant, feedback: Feedback = NO_FEEDBACK) -> None:
         if not grant.released:

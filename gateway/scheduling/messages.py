@@ -60,4 +60,5 @@ def payload_label(entry_id: str, flow_id: str) -> bytes:
 
 
 def results_label(ids: list[str]) -> bytes:
-    return f"results {''.join(ids)}".encode()
+    # Encoded, not joined: ids split differently would pair callers with each other's outcomes.
+    return b"results " + encode(ids)

@@ -1,6 +1,7 @@
 """What a replica has to tell Redis and its peers, gathered until the next step."""
 
 import hashlib
+from itertools import islice
 from typing import Any
 
 from gateway.scheduling.messages import Lost, Results, encode, payload_label, results_label
@@ -11,6 +12,7 @@ from gateway.scheduling.session import REPLICA_ID_LENGTH, Work
 _URGENT, _LEAVING = 1, 2
 # Keeps one step short, since Redis serves nobody else while it runs.
 _MOST_SUBMITS = 2000
+_MOST_MENTIONS = 2000
 _MOST_PAYLOAD_BYTES = 4 * 2**20
 
 
@@ -19,13 +21,26 @@ class Outbox:
         self._replica = replica
         self.unsent: dict[Entry, None] = {}
         self.operations: list[Any] = []
-        self._ids: dict[str, list[str]] = {}
+        # The script looks up an operation's ids all at once, so each may be there only once.
+        self._ids: dict[str, dict[str, None]] = {}
+        self._overdue: dict[Entry, str] = {}
         self._results: dict[tuple[str, bytes], tuple[list[str], list[Any]]] = {}
         self._returned: dict[str, list[str]] = {}
 
+    @property
+    def has_leftovers(self) -> bool:
+        return bool(self.unsent or self._ids)
+
     def mention(self, operation: str, entry_id: str) -> None:
         """Add an entry to an operation that takes a list of ids."""
-        self._ids.setdefault(operation, []).append(entry_id)
+        self._ids.setdefault(operation, {})[entry_id] = None
+
+    def expire(self, entry: Entry) -> None:
+        if entry in self.unsent:
+            # A step takes submits last, so this has to go with a later one.
+            self._overdue[entry] = entry.id
+        else:
+            self.mention("expire", entry.id)
 
     def answer(self, guest: Entry, outcome: Any) -> None:
         to = guest.id[:REPLICA_ID_LENGTH], guest.group.secret
@@ -44,9 +59,20 @@ class Outbox:
         ]
         letters += [(origin, encode(Lost(ids)), b"") for origin, ids in self._returned.items()]
         submits, payloads = self._submits(_URGENT | _LEAVING if leaving else 0)
-        operations = [*self.operations, *self._ids.items(), *submits]
-        self.operations, self._ids, self._results, self._returned = [], {}, {}, {}
+        operations = [*self.operations, *self._mentions(), *submits]
+        self.operations, self._results, self._returned = [], {}, {}
+        if self._overdue:
+            for entry in [entry for entry in self._overdue if entry not in self.unsent]:
+                self.mention("expire", self._overdue.pop(entry))
         return Work(operations, payloads, letters)
+
+    def _mentions(self) -> list[tuple[str, list[str]]]:
+        mentions, waiting, self._ids = [], self._ids, {}
+        for operation, ids in waiting.items():
+            mentions.append((operation, list(islice(ids, _MOST_MENTIONS))))
+            if len(ids) > _MOST_MENTIONS:
+                self._ids[operation] = dict.fromkeys(islice(ids, _MOST_MENTIONS, None))
+        return mentions
 
     def _submits(self, flags: int) -> tuple[list[Any], bytes]:
         """One operation per lane, and the lanes' payloads in the same order."""

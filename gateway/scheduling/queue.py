@@ -10,20 +10,11 @@ import os
 from collections import deque
 from dataclasses import dataclass, field
 
+from gateway.scheduling.capacity import Capacity
 from gateway.scheduling.fill import Room, by_length, fair_order, fitting
 from gateway.scheduling.model import Entry, Feedback, Flush, Grant, Limits, Priority
 from gateway.scheduling.ranking import Ranking
-from gateway.scheduling.state import (
-    BURST_MS,
-    CALL_SLACK_MS,
-    IDLE_MS,
-    PAST,
-    FlowState,
-    GroupState,
-    ScopeState,
-    TenantState,
-    spend,
-)
+from gateway.scheduling.state import IDLE_MS, PAST, FlowState, GroupState, ScopeState, TenantState
 
 # A class that has been passed over this often goes next, which keeps it above 5% of dispatches.
 _MOST_PASSES = 16
@@ -44,15 +35,13 @@ class Queue:
     def __init__(self, limits: Limits, replicas: int = 1, first_call_ms: float = PAST) -> None:
         """With `replicas` above 1, it keeps to that fraction of every limit."""
         self._replicas = replicas
-        self.set_limits(limits)
-        self._call_at_ms, self._token_at_ms = first_call_ms, PAST
+        self._capacity = Capacity(limits, replicas, first_call_ms)
         self._entries: dict[Entry, tuple[GroupState, FlowState]] = {}
         self._groups: dict[str, GroupState] = {}
         self._tenants: dict[str, TenantState] = {}
         self._flows: dict[str, FlowState] = {}
         self._scopes: dict[str, ScopeState] = {}
         self._leases: dict[str, _Lease] = {}
-        self._general_in_flight = 0
         self._ready: list[Ranking[FlowState]] = [Ranking() for _ in Priority]
         # Where a returning flow starts, so that idling earns nothing.
         self._floor = [0.0 for _ in Priority]
@@ -62,12 +51,7 @@ class Queue:
         self._swept_ms = PAST
 
     def set_limits(self, limits: Limits) -> None:
-        replicas = self._replicas
-        slots = limits.slots and max(1, limits.slots // replicas)
-        reserved = min(math.ceil(limits.reserved / replicas), max(0, slots - 1))
-        self._limits = Limits(
-            slots, reserved, limits.call_ms * replicas, limits.token_ms * replicas
-        )
+        self._capacity.set_limits(limits)
 
     @property
     def entries(self) -> list[Entry]:
@@ -118,24 +102,29 @@ class Queue:
         self._after_taking(group, flow, now_ms)
         return True
 
+    def hurry(self) -> None:
+        """Nothing that is waiting waits for company any longer."""
+        for entry, (group, _) in self._entries.items():
+            group.urgent += not entry.urgent
+            entry.urgent = True
+            self._changed[group] = None
+
     def adopt(self, grant: Grant) -> None:
         """Count a call that another queue granted."""
         self._leases[grant.id] = _Lease(grant.high)
-        self._general_in_flight += not grant.high
+        self._capacity.hold(high=grant.high)
 
     def release(self, grant: Grant, feedback: Feedback, now_ms: float) -> None:
         lease = self._leases.pop(grant.id, None)
         if lease is None:
             return
-        self._general_in_flight -= not lease.high
+        self._capacity.free(high=lease.high)
         excess = 0
         for flow, (estimate, weight) in lease.charges.items():
             extra = feedback.used.get(flow.id, estimate) - estimate if feedback.used else 0
             excess += extra
             self._settle(flow, estimate, extra, weight, now_ms)
-        self._token_at_ms = spend(
-            self._token_at_ms, excess * self._limits.token_ms, now_ms, BURST_MS
-        )
+        self._capacity.spend_tokens(excess, now_ms)
         if scope := lease.scope:
             scope.in_flight -= 1
             scope.spend_tokens(excess * self._replicas, now_ms)
@@ -164,7 +153,7 @@ class Queue:
                     self._list(group, flow)
         self._changed.clear()
         grants = []
-        while self._free_at_ms() <= now_ms and (picked := self._pick(now_ms)):
+        while self._capacity.free_at_ms() <= now_ms and (picked := self._pick(now_ms)):
             grants.append(self._cut(*picked, now_ms))
         if now_ms - self._swept_ms > IDLE_MS / 2:
             self._forget(now_ms)
@@ -175,8 +164,8 @@ class Queue:
         wake_ms = self._swept_ms + IDLE_MS if self.records else math.inf
         if self._timers:
             wake_ms = min(wake_ms, self._timers.first()[0])
-        if any(self._ready[: self._classes()]):
-            wake_ms = min(wake_ms, self._free_at_ms())
+        if any(self._ready[: self._capacity.classes()]):
+            wake_ms = min(wake_ms, self._capacity.free_at_ms())
         return wake_ms
 
     def _new_flow(self, entry: Entry) -> FlowState:
@@ -223,16 +212,6 @@ class Queue:
         self._timers.set(group, due_ms)
         return False
 
-    def _free_at_ms(self) -> float:
-        if 0 < self._limits.slots <= len(self._leases):
-            return math.inf
-        return max(self._call_at_ms, self._token_at_ms)
-
-    def _classes(self) -> int:
-        """How many priorities, from the top, may take a free slot."""
-        slots, reserved = self._limits[:2]
-        return 1 if reserved and self._general_in_flight >= slots - reserved else len(Priority)
-
     def _front(self, priority: int, now_ms: float) -> tuple[GroupState, FlowState] | None:
         ready = self._ready[priority]
         while ready:
@@ -249,7 +228,8 @@ class Queue:
         return None
 
     def _pick(self, now_ms: float) -> tuple[GroupState, FlowState] | None:
-        fronts = [front for p in range(self._classes()) if (front := self._front(p, now_ms))]
+        priorities = range(self._capacity.classes())
+        fronts = [front for p in priorities if (front := self._front(p, now_ms))]
         if not fronts:
             return None
         starved = (front for front in fronts if self._passes[front[1].priority] >= _MOST_PASSES)
@@ -268,7 +248,7 @@ class Queue:
                 return [group.lanes[lead][0]], "long"
             reason = "paced"
         # Riders would make a call slow that a slot was reserved to keep quick.
-        only_high = bool(self._limits.reserved) and lead.priority == Priority.HIGH
+        only_high = bool(self._capacity.limits.reserved) and lead.priority == Priority.HIGH
         order = fair_order(group, lead, only_high=only_high, now_ms=now_ms, replicas=self._replicas)
         room = Room(group.size, rules.max_tokens)
         owed, group.owes_turn = group.owes_turn, False
@@ -280,7 +260,7 @@ class Queue:
         return similar or fitting(window, room), reason
 
     def _cut(self, group: GroupState, lead: FlowState, now_ms: float) -> Grant:
-        rules, limits = group.rules, self._limits
+        rules, limits = group.rules, self._capacity.limits
         scope = self._scopes.setdefault(rules.scope, ScopeState()) if rules.scope else None
         learned_ms = scope.spacing_ms(now_ms) if scope else 0
         call_ms = max(limits.call_ms, learned_ms * self._replicas)
@@ -309,8 +289,8 @@ class Queue:
             group.oldest_ms = min(lane[0].arrived_ms for lane in group.lanes.values())
 
         tokens = sum(estimates.values())
-        self._call_at_ms = spend(self._call_at_ms, limits.call_ms, now_ms, CALL_SLACK_MS)
-        self._token_at_ms = spend(self._token_at_ms, tokens * limits.token_ms, now_ms, BURST_MS)
+        self._capacity.spend_call(now_ms)
+        self._capacity.spend_tokens(tokens, now_ms)
         if scope:
             scope.charge(tokens, now_ms, self._replicas)
         grant = Grant(
@@ -329,7 +309,7 @@ class Queue:
         group.in_flight += 1
         group.cut_at_ms = now_ms
         self._leases[grant.id] = lease
-        self._general_in_flight += not lease.high
+        self._capacity.hold(high=lease.high)
         return grant
 
     def _take(self, entry: Entry) -> tuple[GroupState, FlowState]:

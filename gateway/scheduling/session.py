@@ -21,6 +21,7 @@ from gateway.scheduling.link import (
     connect,
     load_script,
     locate,
+    new_primary,
 )
 from gateway.scheduling.model import Limits
 from gateway.values import Address
@@ -46,6 +47,8 @@ _MOST_SILENT_CHECKS = 4
 _INBOX_BLOCK_MS = 2000
 _MOST_SIDE_CALLS = 4096
 _STATE_DROPPED = -2
+# A script that keeps failing, as under an ACL that lacks a command, would never answer anyone.
+_MOST_DROPS = 3
 
 
 def key_prefix(upstream_name: str, url: str) -> str:
@@ -68,7 +71,8 @@ class Owner(Protocol):
 
     def collect(self) -> Work: ...
 
-    def receive(self, header: bytes, blob: bytes) -> None: ...
+    def receive(self, header: bytes, blob: bytes, *, posted: bool) -> None:
+        """`posted`: it came through the inbox, where anyone could have put it."""
 
     def beat(self) -> None: ...
 
@@ -87,6 +91,9 @@ class Session:
             *(prefix + name for name in _KEY_NAMES),
             prefix + "inbox:",
         )
+        # Channels, unlike keys, are common to all databases.
+        self._presence = f"{prefix}present:{address.db}"
+        self._drops = 0
         self._links: list[Link] = []
         self._stirred = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
@@ -103,13 +110,16 @@ class Session:
             for script in (STEP, CACHE_PUT):
                 await main.call("SCRIPT", "LOAD", script.text)
             retire = [("retire", predecessor)] if predecessor else []
-            await main.call(*self._step_command(limits, retire, b""))
+            while (await main.call(*self._step_command(limits, retire, b"")))[0] == _STATE_DROPPED:
+                self._count_drop()
             # Subscribers are the head count, which so needs no key. An ACL may refuse it.
-            await presence.run([("SSUBSCRIBE", self._prefix + "present")])
+            await presence.run([("SSUBSCRIBE", self._presence)])
 
     async def run(self, owner: Owner) -> None:
         """Returns after `end`. Raises LinkError when Redis fails."""
         self._owner = owner
+        if self._drops:
+            owner.state_dropped()
         duties = [self._write(), self._read(), self._watch()]
         if self._address.topology == "sentinel":
             duties.append(self._follow_sentinel())
@@ -145,6 +155,11 @@ class Session:
     def _step_command(self, limits: Limits, operations: list[Any], payloads: bytes) -> Command:
         arguments = (self.replica, os.urandom(6).hex(), limits, operations)
         return (*self._step, msgspec.msgpack.encode(arguments), payloads)
+
+    def _count_drop(self) -> None:
+        self._drops += 1
+        if self._drops >= _MOST_DROPS:
+            raise LinkError("the script keeps failing, and Redis's own log says why")
 
     def _ring(self) -> None:
         self._rung = True
@@ -185,10 +200,12 @@ class Session:
             self._alarm = asyncio.get_running_loop().call_later(wake_ms / 1000, self._ring)
         elif wake_ms == _STATE_DROPPED:
             self._owner.state_dropped()
+            self._count_drop()
+            self.stir()
         if replicas:
             self._owner.count_replicas(replicas)
         for at in range(0, len(messages), 2):
-            self._owner.receive(messages[at], messages[at + 1])
+            self._owner.receive(messages[at], messages[at + 1], posted=False)
 
     async def _read(self) -> None:
         """What has been read is deleted, so every read starts at the beginning."""
@@ -200,14 +217,15 @@ class Session:
             messages = streams[0][1] if streams else []
             spent = [("XDEL", inbox, *(name for name, _ in messages))] if messages else []
             for _, fields in messages:
-                self._owner.receive(*(fields[1::2] if len(fields) == 4 else (b"", b"")))
+                header, blob = fields[1::2] if len(fields) == 4 else (b"", b"")
+                self._owner.receive(header, blob, posted=True)
 
     async def _watch(self) -> None:
         main, inbox, _ = self._links
         blocked_checks = round(_INBOX_BLOCK_MS / 1000 / _CHECK_S)
         while True:
             self._owner.beat()
-            self.send(("PUBSUB", "SHARDNUMSUB", self._prefix + "present"), self._counted)
+            self.send(("PUBSUB", "SHARDNUMSUB", self._presence), self._counted)
             for _ in range(_CHECKS_A_BEAT):
                 await asyncio.sleep(_CHECK_S)
                 if main.is_stalled(_MOST_SILENT_CHECKS) or inbox.is_stalled(
@@ -221,11 +239,5 @@ class Session:
 
     async def _follow_sentinel(self) -> None:
         """A deposed primary can go on taking writes for a while without knowing."""
-        while True:
-            await asyncio.sleep(1)
-            try:
-                [primary] = await locate(self._address, self._prefix)
-            except LinkError:
-                continue
-            if primary != self.nodes[0]:
-                raise LinkError(f"the primary is now {primary}")
+        primary = await new_primary(self._address, self.nodes[0])
+        raise LinkError(f"the primary is now {primary}")

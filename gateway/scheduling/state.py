@@ -17,7 +17,10 @@ BURST_MS = 1000
 LEARNED_BURST_MS = 30_000
 # Makes up for late timers.
 CALL_SLACK_MS = 5
-FADE_HALF_LIFE_MS = 30_000
+# A guessed spacing is halved after this long. It fades slowly at first, because finding the
+# limit again costs everyone a pause, and then ever faster.
+FADE_MS = 150_000
+MOST_DOUBLINGS = 4
 RECENT_MS = 10_000
 IDLE_MS = 2000
 PACE_MEMORY_MS = 30_000
@@ -94,7 +97,7 @@ class ScopeState:
     def spacing_ms(self, now_ms: float) -> float:
         if not self.fades:
             return self.call_ms
-        faded = self.call_ms * math.pow(0.5, (now_ms - self.learned_at_ms) / FADE_HALF_LIFE_MS)
+        faded = self.call_ms * math.pow(0.5, ((now_ms - self.learned_at_ms) / FADE_MS) ** 3)
         return faded if faded >= 1 else 0
 
     def spend_tokens(self, tokens: int, now_ms: float) -> None:
@@ -153,6 +156,10 @@ class GroupState:
     def is_full(self) -> bool:
         return self.items >= self.size or self.tokens >= self.rules.max_tokens
 
+    @property
+    def is_quiet(self) -> bool:
+        return self.in_flight < max(1, self.tuning.quiet_calls)
+
     def due_at_ms(self, now_ms: float) -> float:
         """When the flush rule lets a batch go, if nothing changes before."""
         flush, tuning = self.rules.flush, self.tuning
@@ -161,14 +168,19 @@ class GroupState:
         waited_ms = self.oldest_ms + tuning.wait_ms
         if flush is Flush.PLAIN:
             return PAST if self.is_full else waited_ms
-        stuck_ms = self.cut_at_ms + tuning.patience_ms
+        cap = tuning.calls if self.is_full else tuning.open_calls
+        if 0 < cap <= self.in_flight:
+            # A call may be stuck. But the more go unanswered, the likelier it is a queue.
+            doublings = min(self.in_flight - cap, MOST_DOUBLINGS)
+            stuck_ms = self.cut_at_ms + tuning.patience_ms * (1 << doublings)
+            return stuck_ms if self.is_full else max(waited_ms, stuck_ms)
         if self.is_full:
-            return stuck_ms if 0 < tuning.calls <= self.in_flight else PAST
-        if 0 < tuning.open_calls <= self.in_flight:
-            return max(waited_ms, stuck_ms)
-        if self.in_flight:
+            return PAST
+        if not self.is_quiet:
             return waited_ms
-        return self.regroup_until_ms if self.expected and now_ms < self.regroup_until_ms else PAST
+        if not self.expected or now_ms >= self.regroup_until_ms:
+            return PAST
+        return min(waited_ms, self.regroup_until_ms) if self.in_flight else self.regroup_until_ms
 
     def reason(self, priority: int, now_ms: float) -> str:
         if self.is_full:
@@ -176,7 +188,7 @@ class GroupState:
         if self.urgent:
             return "hurried" if priority else "priority"
         waited = now_ms >= self.oldest_ms + self.tuning.wait_ms
-        return "waited" if self.in_flight or waited else "idle"
+        return "waited" if waited or not self.is_quiet else "idle"
 
     def expect(self, answered: int, now_ms: float) -> None:
         if now_ms >= self.regroup_until_ms:

@@ -62,8 +62,13 @@ async def _cost(rig: Rig, load: Load, through_redis: bool, duration_s: float) ->
     redis = await rig.redis() if through_redis else None
     servers = [await rig.gateway(upstream, redis, **load.settings), *filter(None, [redis])]
     async with crowd([servers[0].port], load.workload, load.callers, load.ramp_s) as callers:
-        await asyncio.sleep(load.ramp_s + 1)
+        await asyncio.sleep(load.ramp_s + 0.5)
+        # While the queue still grows, CPU goes to requests that no answer is counted for.
+        turned_over = len(callers.samples) + load.callers
+        while len(callers.samples) < turned_over:
+            await callers.watch(0.1)
         cost = await watch_cost(callers, servers, duration_s)
+        # Before the callers leave, or their hang-ups would keep it busy into the next run.
         for server in (*servers, upstream):
             server.kill()
     return cost

@@ -30,7 +30,9 @@ def is_listening(port):
 
 
 class RedisServer:
-    def __init__(self, folder, *options, port=None):
+    def __init__(self, folder, *options, port=None, config=None, client=None):
+        """`config` is the path of a configuration file; `client` says how `command` logs in."""
+        self.config, self.client = config, client or {}
         self.folder, self.options, self.port = folder, options, port or free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.process = None
@@ -39,6 +41,7 @@ class RedisServer:
         """Also restarts it, empty."""
         self.kill()
         flags = ["--port", str(self.port), "--bind", "127.0.0.1", "--save", "", *self.options]
+        flags = [str(self.config), *flags] if self.config else flags
         self.process = subprocess.Popen(
             [server_binary(), *flags], cwd=self.folder, stdout=subprocess.DEVNULL
         )
@@ -46,7 +49,8 @@ class RedisServer:
         return self
 
     async def command(self, *words):
-        async with redis.asyncio.Redis(port=self.port, host="127.0.0.1", protocol=2) as client:
+        address = {"host": "127.0.0.1", "port": self.port}
+        async with redis.asyncio.Redis(**address, protocol=2, **self.client) as client:
             return await client.execute_command(*words)
 
     def freeze(self):

@@ -29,18 +29,21 @@ local function choose_leader(members)
   return leader or members[1].origin
 end
 
-local function charge(lease, members, base_tokens)
-  local estimates, total = { [members[1].flow] = base_tokens }, 0
-  spend_tokens(select(2, flow_of(members[1].flow)), base_tokens, BURST_MS)
+local function charge(lease, lead, members, base_tokens)
+  local estimates, total = { [lead] = base_tokens }, 0
+  spend_tokens(select(2, flow_of(lead)), base_tokens, BURST_MS)
   local id, tenant
   for _, entry in ipairs(members) do
     if entry.flow ~= id then id, tenant = entry.flow, select(2, flow_of(entry.flow)) end
     estimates[id] = (estimates[id] or 0) + entry.tokens
-    if tenant.request_ms > 0 or tenant.token_ms > 0 then spend_quota(tenant, tenant, entry.tokens) end
+    if tenant.request_ms > 0 or tenant.token_ms > 0 then
+      spend_quota(tenant, tenant, entry.tokens)
+    end
   end
   for flow_id, estimate in pairs(estimates) do
     local flow, owner = flow_of(flow_id)
-    flow.served, flow.pending = flow.served + estimate / owner.weight, flow.pending + estimate / owner.weight
+    local weighted = estimate / owner.weight
+    flow.served, flow.pending = flow.served + weighted, flow.pending + weighted
     flow.in_flight, total = flow.in_flight + 1, total + estimate
     lease.charges[flow_id] = { estimate, owner.weight }
   end
@@ -88,29 +91,40 @@ local function cut(key, lead)
   }))
   local learned_ms = scope and scope_spacing(scope) or 0
   local call_ms = max(CALL_MS, learned_ms)
-  if rules[FLUSH] == RELUCTANT then reason = root.waiting * call_ms > PACED_BACKLOG_MS and "paced" or "long" end
-  local chosen = reason == "long" and fair_order(lanes, lead, false, 1, 0) or choose(group, lanes, lead)
+  if rules[FLUSH] == RELUCTANT then
+    reason = root.waiting * call_ms > PACED_BACKLOG_MS and "paced" or "long"
+  end
+  local chosen = reason == "long" and fair_order(lanes, lead, false, 1, 0)
+    or choose(group, lanes, lead)
   local lead_flow = flow_of(lead)
   root.floor[priority] = max(root.floor[priority], lead_flow.served - lead_flow.pending)
 
   local flows, members, orphans = take(key, group, chosen), {}, {}
   for _, entry in ipairs(chosen) do
     entry.origin = origin_of(entry.id)
-    if is_alive(entry.origin) then members[#members + 1] = entry else orphans[#orphans + 1] = entry.id end
+    if is_alive(entry.origin) then
+      members[#members + 1] = entry
+    else
+      orphans[#orphans + 1] = entry.id
+    end
   end
   forget_entries(orphans)
   if #members > 0 then
     local lease = { leader = choose_leader(members), slot = true, high = priority == "0",
                     group = key, scope = rules[SCOPE], charges = {} }
-    local tokens = charge(lease, members, rules[BASE_TOKENS])
+    local tokens = charge(lease, lead, members, rules[BASE_TOKENS])
     if scope then scope_charge(scope, tokens) end
-    hand_over(lease, members, { reason, lease.high, group.in_flight, group.items, call_ms, learned_ms,
-                                scope and scope.recent_calls or 0, scope and now - scope.recent_since or 0 })
+    hand_over(lease, members, {
+      reason, lease.high, group.in_flight, group.items, call_ms, learned_ms,
+      scope and scope.recent_calls or 0, scope and now - scope.recent_since or 0,
+    })
     group.in_flight, group.cut_at = group.in_flight + 1, now
   end
   relist(key, group, flows)
   if group.items > 0 then
     group.oldest = now
-    for _, lane in ipairs(scan(key)) do group.oldest = min(group.oldest, tonumber(sub(lane[1], 50, 62))) end
+    for _, lane in ipairs(scan(key)) do
+      group.oldest = min(group.oldest, tonumber(sub(lane[1], 50, 62)))
+    end
   end
 end

@@ -47,7 +47,11 @@ local function fair_order(all_lanes, lead, only_high, items, tokens)
     local entry = member and parse(member)
     if entry and (tenant.request_ms > 0 or tenant.token_ms > 0) then
       clocks[tenant] = clocks[tenant] or { call_at = tenant.call_at, token_at = tenant.token_at }
-      if free_at(clocks[tenant]) > now then entry = nil else spend_quota(tenant, clocks[tenant], entry.tokens) end
+      if free_at(clocks[tenant]) > now then
+        entry = nil
+      else
+        spend_quota(tenant, clocks[tenant], entry.tokens)
+      end
     end
     if entry then
       items, tokens = items - entry.items, tokens - entry.tokens

@@ -4,12 +4,19 @@
 -- does not know, because it began before a restart or during an outage, is counted from now on.
 operations.renew = function(rows)
   for i = 1, #rows, 3 do
-    local id = rows[i]
-    if call("ZADD", LEASES, "XX", "CH", now + LEASE_MS, id) == 0 and rows[i + 1] and not read("l" .. id) then
-      hold(id, { leader = ME, slot = true, high = rows[i + 2], scope = "", charges = {}, ids = "" })
+    local id, slot, high = rows[i], rows[i + 1], rows[i + 2]
+    local renewed = call("ZADD", LEASES, "XX", "CH", now + LEASE_MS, id) == 1
+    if not slot then
+      -- It may have been released during an outage, of which Redis has heard nothing.
+      operations.release(id, false, 0)
+    elseif not renewed and not read("l" .. id) then
+      hold(id, { leader = ME, slot = true, high = high, scope = "", charges = {}, ids = "" })
     end
   end
-  reply[2] = call("ZCOUNT", REPLICAS, now, "(inf")
+  -- Damage of these kinds raises no error elsewhere: it strands a request, or a slot.
+  assert(call("ZCARD", QUEUE) == root.waiting + 1, "the queue does not match its count")
+  assert(call("ZCARD", LEASES) > root.in_flight, "a slot is held without a lease")
+  reply[2] = call("ZCOUNT", REPLICAS, now, now + 2 * REPLICA_MS)
 end
 
 -- ask({ entry id, ... }): which of these does Redis not know? The answer goes through the inbox,

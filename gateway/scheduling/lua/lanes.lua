@@ -6,7 +6,8 @@ local SIZES, URGENT, LEAVING, PAGE = ">I4I4B", 1, 2, 32
 
 local function parse(member)
   local items, tokens, flags = struct.unpack(SIZES, member, 85)
-  return { member = member, id = sub(member, 63, 84), items = items, tokens = tokens, flags = flags }
+  local id = sub(member, 63, 84)
+  return { member = member, id = id, items = items, tokens = tokens, flags = flags }
 end
 
 local function head_of(member) return sub(member, 33, 84) .. sub(member, 1, 32) end

@@ -2,7 +2,8 @@
 
 local function settle(id, estimate, weight, extra)
   local flow, tenant = flow_of(id)
-  flow.in_flight, flow.served, tenant.touched = flow.in_flight - 1, flow.served + extra / weight, now
+  flow.in_flight, flow.served = flow.in_flight - 1, flow.served + extra / weight
+  tenant.touched = now
   flow.pending = flow.in_flight > 0 and flow.pending - estimate / weight or 0
   spend_tokens(tenant, extra, BURST_MS)
   if tenant.blocked then set_timer("t" .. sub(id, 2), free_at(tenant)) end

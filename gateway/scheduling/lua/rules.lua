@@ -1,10 +1,10 @@
 -- The rules that concern one record alone. state.py has the same rules, and explains them.
 local BURST_MS, LEARNED_BURST_MS, CALL_SLACK_MS = 1000, 30000, 5
-local FADE_HALF_LIFE_MS, RECENT_MS, PACE_MEMORY_MS = 30000, 10000, 30000
+local FADE_MS, MOST_DOUBLINGS, RECENT_MS, PACE_MEMORY_MS = 150000, 4, 10000, 30000
 local PLAIN, RELUCTANT = 0, 2
 -- Positions in Rules and in Tuning.
 local MAX_ITEMS, MAX_TOKENS, BASE_TOKENS, FLUSH, BY_LENGTH, SCOPE, TUNING = 1, 2, 3, 4, 5, 6, 7
-local SIZE, WAIT_MS, OPEN_CALLS, CALLS, REGROUP_MS, PATIENCE_MS = 1, 2, 3, 4, 5, 6
+local SIZE, WAIT_MS, OPEN_CALLS, CALLS, REGROUP_MS, PATIENCE_MS, QUIET_CALLS = 1, 2, 3, 4, 5, 6, 7
 
 local function spend(clock, cost_ms, burst_ms)
   return cost_ms == 0 and clock or max(clock, now - burst_ms) + cost_ms
@@ -24,7 +24,7 @@ end
 
 local function scope_spacing(scope)
   if not scope.fades then return scope.call_ms end
-  local faded = scope.call_ms * 0.5 ^ ((now - scope.learned_at) / FADE_HALF_LIFE_MS)
+  local faded = scope.call_ms * 0.5 ^ (((now - scope.learned_at) / FADE_MS) ^ 3)
   return faded >= 1 and faded or 0
 end
 
@@ -53,23 +53,29 @@ local function is_full(group)
   return group.items >= group_size(group) or group.tokens >= group.rules[MAX_TOKENS]
 end
 
+local function is_quiet(group) return group.in_flight < max(1, group.tuning[QUIET_CALLS]) end
+
 local function due_at(group)
   local flush, tuning, in_flight = group.rules[FLUSH], group.tuning, group.in_flight
   if group.urgent > 0 or flush == RELUCTANT then return 0 end
   local waited = group.oldest + tuning[WAIT_MS]
   if flush == PLAIN then return is_full(group) and 0 or waited end
-  local stuck = group.cut_at + tuning[PATIENCE_MS]
-  if is_full(group) then return tuning[CALLS] > 0 and in_flight >= tuning[CALLS] and stuck or 0 end
-  if tuning[OPEN_CALLS] > 0 and in_flight >= tuning[OPEN_CALLS] then return max(waited, stuck) end
-  if in_flight > 0 then return waited end
-  return group.expected > 0 and now < group.regroup_until and group.regroup_until or 0
+  local cap = is_full(group) and tuning[CALLS] or tuning[OPEN_CALLS]
+  if cap > 0 and in_flight >= cap then
+    local stuck = group.cut_at + tuning[PATIENCE_MS] * 2 ^ min(in_flight - cap, MOST_DOUBLINGS)
+    return is_full(group) and stuck or max(waited, stuck)
+  end
+  if is_full(group) then return 0 end
+  if not is_quiet(group) then return waited end
+  if group.expected == 0 or now >= group.regroup_until then return 0 end
+  return in_flight > 0 and min(waited, group.regroup_until) or group.regroup_until
 end
 
 local function flush_reason(group, priority)
   if is_full(group) then return "full" end
   if group.urgent > 0 then return priority == "0" and "priority" or "hurried" end
   local waited = now >= group.oldest + group.tuning[WAIT_MS]
-  return (group.in_flight > 0 or waited) and "waited" or "idle"
+  return (waited or not is_quiet(group)) and "waited" or "idle"
 end
 
 local function is_idle(name, record)

@@ -1,6 +1,6 @@
 -- The end of the step script: apply a replica's operations, then cut every batch that may go.
 --
--- Result: { ms until the caller should step again or -1, replicas at work or 0, header, blob, ... }.
+-- Result: { ms until the caller should step again or -1, replicas at work or 0, header, blob, ... }
 -- If the stored state makes no sense it is thrown away, and the result is { -2, 0 }. The origins
 -- still have every request, and their next heartbeats find them missing.
 local MOST_PASSES, MOST_CUTS, SWEEP_MS, NEVER = 16, 256, 100, 2 ^ 52
@@ -65,7 +65,9 @@ local function pick()
     local found = front(priority)
     if found then
       local passed = root.passes[priority] >= MOST_PASSES
-      if not picked or (passed and not starved) then picked, chosen, starved = found, priority, passed end
+      if not picked or (passed and not starved) then
+        picked, chosen, starved = found, priority, passed
+      end
       root.passes[priority] = root.passes[priority] + 1
     end
   end
@@ -110,6 +112,7 @@ end
 -- A script that fails keeps its earlier writes, so nothing that it leaves can be trusted.
 local ok, problem = pcall(step)
 if ok then return reply end
-redis.log(redis.LOG_WARNING, "batchgate: state dropped: " .. tostring(type(problem) == "table" and problem.err or problem))
+problem = type(problem) == "table" and problem.err or problem
+redis.log(redis.LOG_WARNING, "batchgate: state dropped: " .. tostring(problem))
 call("UNLINK", unpack(KEYS))
 return { -2, 0 }

@@ -1,4 +1,4 @@
--- The start of the step script: its keys, the clock, and records that are read once and written once.
+-- The start of the step script: its keys, the clock, and records that are read and written once.
 --
 -- KEYS, all under one hash tag. Each holds a member "~", so a missing key means it was lost.
 local RECORDS = KEYS[1]  -- hash: "root", or g(roup) t(enant) s(cope) l(ease) + id -> MessagePack
@@ -15,6 +15,7 @@ local REPLICAS = KEYS[12] -- replica ids, by expiry
 local INBOX, BLOB = ARGV[1], ARGV[3]
 local ME, NONCE, LIMITS, OPERATIONS = unpack(cmsgpack.unpack(ARGV[2]))
 local SLOTS, RESERVED, CALL_MS, TOKEN_MS = unpack(LIMITS)
+RESERVED = math.min(RESERVED, math.max(0, SLOTS - 1))
 
 -- A replica is given up before its leases, so what it held is not handed back to it.
 local REPLICA_MS, LEASE_MS, KEY_MS, IDLE_MS = 3000, 4000, 10000, 2000

@@ -11,7 +11,8 @@ operations.submit = function(key, rules, terms, rows)
   })
   local id = terms[1]
   local name, priority = "t" .. sub(id, 2), sub(id, 1, 1)
-  local tenant = edit(name) or create(name, { flows = {}, call_at = 0, token_at = 0, touched = now })
+  local tenant = edit(name)
+    or create(name, { flows = {}, call_at = 0, token_at = 0, touched = now })
   local flow = tenant.flows[priority] or { served = 0, pending = 0, waiting = 0, in_flight = 0 }
   group.rules, tenant.flows[priority] = rules, flow
   tenant.weight, tenant.request_ms, tenant.token_ms = terms[2], terms[3], terms[4]
@@ -20,8 +21,10 @@ operations.submit = function(key, rules, terms, rows)
 
   local lane, count, first, eldest = key .. id, #rows / 6, nil, nil
   for i = 1, #rows, 6 do
-    local entry, arrival, items, tokens, flags = rows[i], now - rows[i + 1], rows[i + 2], rows[i + 3], rows[i + 4]
-    local member = lane .. string.format("%013d", arrival) .. entry .. struct.pack(SIZES, items, tokens, flags)
+    local entry, arrival = rows[i], now - rows[i + 1]
+    local items, tokens, flags = rows[i + 2], rows[i + 3], rows[i + 4]
+    local member = lane .. string.format("%013d", arrival) .. entry
+      .. struct.pack(SIZES, items, tokens, flags)
     local n = #queued
     queued[n + 1], queued[n + 2], recorded[n + 1], recorded[n + 2] = "0", member, entry, member
     if rows[i + 5] > 0 then
@@ -29,7 +32,8 @@ operations.submit = function(key, rules, terms, rows)
       carried[n + 1], carried[n + 2] = entry, sub(BLOB, blob_at, blob_at + rows[i + 5] - 1)
       blob_at = blob_at + rows[i + 5]
     end
-    group.items, group.tokens, group.urgent = group.items + items, group.tokens + tokens, group.urgent + flags % 2
+    group.items, group.tokens = group.items + items, group.tokens + tokens
+    group.urgent = group.urgent + flags % 2
     if arrival < group.oldest then group.oldest = arrival end
     if not first or rows[i + 1] > eldest then first, eldest = member, rows[i + 1] end
   end

@@ -1,0 +1,233 @@
+"""The contract, for every scheduler: when a batch is cut, and what is in it."""
+
+import pytest
+
+from gateway.scheduling.model import Feedback, Flush, Limits, Tuning, now_ms
+from tests.scheduling.peers import HIGH, NEVER_MS, flow, group
+from tests.support.waiting import until
+
+
+async def test_flush_on_items_counts_items_not_requests(site):
+    peer, key = await site.join(), group(5, NEVER_MS)
+    first = peer.submit_many(2, key, items=2)
+    assert await peer.has_nothing()
+    last = peer.submit(key)
+    grant = await peer.next()
+    assert (grant.members, grant.reason, grant.group) == ([*first, last], "full", key)
+
+
+async def test_flush_on_tokens_stays_under_the_cap(site):
+    peer, key = await site.join(), group(100, NEVER_MS, tokens=100)
+    first = peer.submit_many(2, key, tokens=40)
+    assert await peer.has_nothing()
+    peer.submit(key, tokens=40)
+    grant = await peer.next()
+    assert (grant.members, grant.reason, grant.backlog) == (first, "full", 1)
+
+
+async def test_flush_on_wait(site):
+    peer = await site.join()
+    members = peer.submit_many(2, group(10, 40))
+    grant = await peer.next()
+    assert (grant.members, grant.reason) == (members, "waited")
+    assert peer.granted_ms[grant] - members[0].arrived_ms >= 38
+
+
+async def test_the_wait_counts_from_the_oldest_which_goes_first(site):
+    peer, key = await site.join(), group(10, NEVER_MS)
+    young = peer.submit(key)
+    assert await peer.has_nothing()
+    old = peer.submit(key, arrived_ms=now_ms() - NEVER_MS)
+    assert (await peer.next()).members == [old, young]
+
+
+async def test_a_high_request_goes_at_once_and_takes_the_others_along(site):
+    peer, key = await site.join(), group(10, NEVER_MS)
+    waiting = peer.submit(key)
+    assert await peer.has_nothing()
+    high = peer.submit(key, flow("b", HIGH), urgent=True)
+    grant = await peer.next()
+    assert (grant.members, grant.reason, grant.high) == ([high, waiting], "priority", True)
+
+
+async def test_merge_keys_never_mix(site):
+    peer, one, other = await site.join(), group(2, NEVER_MS), group(2, NEVER_MS)
+    members = [peer.submit(key) for key in (one, other, one, other)]
+    batches = {grant.group: grant.members for grant in await peer.serve(2)}
+    assert batches == {one: members[::2], other: members[1::2]}
+
+
+async def test_leftovers_wait_for_their_own_company(site):
+    peer, key = await site.join(), group(3, NEVER_MS)
+    members = peer.submit_many(7, key)
+    assert [grant.members for grant in await peer.serve(2)] == [members[:3], members[3:6]]
+    assert await peer.has_nothing()
+    members += peer.submit_many(2, key)
+    assert (await peer.next()).members == members[6:]
+
+
+async def test_a_request_over_the_caps_goes_alone(site):
+    peer, key = await site.join(), group(4, tokens=10)
+    members = [peer.submit(key), peer.submit(key, items=9, tokens=2**40), peer.submit(key)]
+    assert [grant.members for grant in await peer.serve(3)] == [[member] for member in members]
+
+
+async def test_a_lone_caller_never_waits(site):
+    peer, key = await site.join(), group(10, NEVER_MS, flush=Flush.ADAPTIVE, regroup_ms=NEVER_MS)
+    for _ in range(3):
+        member = peer.submit(key)
+        [grant] = await peer.serve(1, lambda _: Feedback(answered=1))
+        assert (grant.members, grant.reason, grant.overlap) == ([member], "idle", 0)
+
+
+async def test_requests_gather_behind_a_call_in_flight(site):
+    peer, key = await site.join(), group(10, NEVER_MS, flush=Flush.ADAPTIVE)
+    peer.submit(key)
+    running = await peer.next()
+    members = peer.submit_many(3, key)
+    assert await peer.has_nothing()
+    peer.finish(running)
+    assert (await peer.next()).members == members
+
+
+async def test_callers_just_answered_are_waited_for(site):
+    peer, key = await site.join(), group(10, NEVER_MS, flush=Flush.ADAPTIVE, regroup_ms=NEVER_MS)
+    peer.submit_many(3, key)
+    await peer.serve(1, lambda _: Feedback(answered=3))
+    members = peer.submit_many(2, key)
+    assert await peer.has_nothing()
+    members.append(peer.submit(key))
+    assert (await peer.next()).members == members
+
+
+async def test_a_release_brings_the_next_tuning(site):
+    peer = await site.join(slots=1)
+    peer.submit_many(8, group(4))
+    grants = await peer.serve(3, lambda _: Feedback(tuning=Tuning(2, 0)))
+    assert [len(grant.members) for grant in grants] == [4, 2, 2]
+
+
+async def test_a_batch_is_cut_only_when_a_slot_is_free(site):
+    peer, key = await site.join(slots=1), group(10)
+    running, members = await peer.occupy(), []
+    for _ in range(4):
+        members.append(peer.submit(key))
+        assert await peer.has_nothing()
+    peer.scheduler.release(running)
+    assert (await peer.next()).members == members
+
+
+async def test_a_slot_is_freed_only_once(site):
+    peer = await site.join(slots=2)
+    peer.submit_many(5, group())
+    first, _ = await peer.next(), await peer.next()
+    for end in (peer.scheduler.release, peer.scheduler.close) * 2:
+        end(first)
+    assert (await peer.next()).overlap == 1
+    assert await peer.has_nothing()
+
+
+async def test_new_limits_apply_to_those_waiting(site):
+    peer = await site.join(slots=1)
+    await peer.occupy()
+    member = peer.submit(group())
+    assert await peer.has_nothing()
+    peer.scheduler.set_limits(Limits(slots=2))
+    assert not await peer.has_nothing()
+    assert (await peer.next()).members == [member]
+
+
+async def test_long_answers_go_one_by_one(site):
+    peer = await site.join()
+    members = peer.submit_many(3, group(10, NEVER_MS, flush=Flush.RELUCTANT))
+    grants = await peer.serve(3)
+    assert [(grant.members, grant.reason) for grant in grants] == [([m], "long") for m in members]
+
+
+async def test_long_answers_merge_when_a_request_limit_holds_them_up(site):
+    peer = await site.join(call_ms=400)
+    members = peer.submit_many(5, group(10, NEVER_MS, flush=Flush.RELUCTANT))
+    grant = await peer.next()
+    assert (grant.members, grant.reason, grant.call_ms) == (members, "paced", 400)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "batches"),
+    [
+        ([10, 90, 11, 91], [[10, 11], [90, 91]]),
+        ([90, 10, 91, 11], [[90, 91], [10, 11]]),
+        ([10, 14, 11, 13], [[10, 14], [11, 13]]),
+        # Those passed over go next, however well later ones would fit.
+        ([10, 90, 11, 12, 91, 13], [[10, 11], [90, 12], [91, 13]]),
+    ],
+)
+async def test_similar_lengths_go_together_at_a_cost_of_one_batch(site, lengths, batches):
+    peer, key = await site.join(slots=1), group(2, by_length=True)
+    for length in lengths:
+        peer.submit(key, tokens=length)
+    grants = await peer.serve(len(batches))
+    assert [[member.tokens for member in grant.members] for grant in grants] == batches
+
+
+async def test_an_urgent_request_is_not_passed_over_for_its_length(site):
+    peer, key = await site.join(), group(2, by_length=True)
+    members = [peer.submit(key, tokens=n, urgent=n == 90) for n in (10, 90, 11, 91)]
+    assert (await peer.next()).members == members[:2]
+
+
+async def test_withdrawn_requests_are_never_sent_or_counted(site):
+    peer, key = await site.join(), group(3, NEVER_MS)
+    head, kept = peer.submit_many(2, key)
+    await peer.settle()
+    peer.scheduler.withdraw(head)
+    peer.scheduler.withdraw(peer.submit(key, urgent=True))
+    second = peer.submit(key)
+    assert await peer.has_nothing()
+    third = peer.submit(key)
+    assert (await peer.next()).members == [kept, second, third]
+    assert not peer.expiries
+
+
+async def test_expiry_is_reported_once_and_only_for_those_waiting(site):
+    peer, key = await site.join(slots=1), group(10)
+    running = await peer.occupy()
+    late, gone, kept = peer.submit_many(3, key)
+    await peer.settle()
+    fresh = peer.submit(key)
+    for member in (late, late, gone, fresh, running.members[0]):
+        peer.scheduler.expire(member)
+    peer.scheduler.withdraw(gone)
+    await until(lambda: fresh in peer.expiries)
+    peer.finish(running)
+    grant = await peer.next()
+    assert (peer.expiries, grant.members, grant.backlog) == ([late, fresh], [kept], 0)
+
+
+async def test_draining_ends_the_wait_for_company_but_not_for_a_slot(site):
+    peer, key = await site.join(slots=1), group(10, NEVER_MS)
+    members = peer.submit_many(2, key)
+    await peer.settle()
+    peer.scheduler.drain()
+    grant = await peer.next()
+    assert (grant.members, grant.reason) == (members, "hurried")
+    later = peer.submit(key)
+    assert await peer.has_nothing()
+    peer.finish(grant)
+    assert (await peer.next()).members == [later]
+
+
+async def test_idle_state_is_forgotten_and_busy_state_is_not(site):
+    peer = await site.join()
+    for tenant in "abc":
+        peer.submit(group(scope=tenant), flow(tenant))
+    key = group(2, NEVER_MS)
+    waiting = peer.submit(key, flow("patient"))
+    await peer.serve(3)
+    assert await site.remembered() > 2
+
+    async def only_its_group_and_tenant_remain():
+        return await site.remembered() == 2
+
+    await until(only_its_group_and_tenant_remain)
+    company = peer.submit(key, flow("a"))
+    assert set((await peer.next()).members) == {waiting, company}

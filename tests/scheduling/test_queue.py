@@ -1,0 +1,184 @@
+"""The in-process queue in simulated time, where moments can be checked exactly."""
+
+import math
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.scheduling.model import NO_FEEDBACK, Feedback, Flush, Grant, Limits, Pace, spacing_ms
+from gateway.scheduling.queue import Queue
+from gateway.scheduling.ranking import Ranking
+from gateway.scheduling.state import FADE_HALF_LIFE_MS, IDLE_MS, PACE_MEMORY_MS
+from tests.scheduling.peers import HIGH, NEVER_MS, entry, flow, group
+
+
+class Clockwork:
+    """Drives a queue as its scheduler does: it cuts only when the queue asks to be woken."""
+
+    def __init__(self, replicas=1, **limits):
+        self.queue, self.now = Queue(Limits(**limits), replicas), 0
+
+    def add(self, count, *arguments, **details):
+        members = [entry(*arguments, arrived_ms=self.now, **details) for _ in range(count)]
+        for member in members:
+            self.queue.add(member, self.now)
+        return members
+
+    def release(self, grant, feedback=NO_FEEDBACK):
+        self.queue.release(grant, feedback, self.now)
+
+    def run(self, until_ms):
+        """The moment of each cut up to then, with its grant."""
+        cuts = []
+        while True:
+            cuts += [(self.now, grant) for grant in self.queue.cut(self.now)]
+            wake_ms = self.queue.wake_at_ms()
+            assert wake_ms > self.now, "it would spin"
+            if wake_ms > until_ms:
+                self.now = until_ms
+                return cuts
+            self.now = wake_ms
+
+    def moments(self, until_ms):
+        return [moment for moment, _ in self.run(until_ms)]
+
+
+def test_the_wait_ends_exactly_and_leftovers_keep_their_own():
+    clock, key = Clockwork(), group(3, 20)
+    clock.add(2, key)
+    assert clock.moments(15) == []
+    clock.add(2, key)
+    assert clock.moments(100) == [15, 35]
+
+
+def test_a_minute_of_backlog_stays_just_under_the_request_limit():
+    clock = Clockwork(call_ms=spacing_ms(600))
+    clock.add(700, group())
+    moments = clock.moments(60_000)
+    assert 582 <= len(moments) <= 583
+    gaps = [after - before for before, after in pairwise(moments[1:])]
+    assert gaps == pytest.approx([spacing_ms(600)] * len(gaps))
+
+
+def test_idling_saves_up_one_second_of_tokens_and_no_more():
+    clock = Clockwork(token_ms=1)
+    clock.run(3_600_000)
+    clock.add(5, group(), tokens=400)
+    assert [moment - 3_600_000 for moment in clock.moments(4_000_000)] == [0, 0, 0, 200, 600]
+
+
+def test_a_tenant_gets_a_burst_and_then_its_rate():
+    clock = Clockwork()
+    clock.add(6, group(), flow(request_ms=250))
+    assert clock.moments(10_000) == [0, 0, 0, 0, 250, 500]
+
+
+def test_a_tenant_in_debt_is_remembered_until_it_has_paid():
+    clock, terms = Clockwork(), flow(token_ms=1)
+    clock.add(1, group(), terms, tokens=61_000)
+    clock.release(clock.run(0)[0][1])
+    clock.run(30_000)
+    clock.add(1, group(), terms)
+    assert clock.moments(100_000) == [60_000]
+
+
+def test_a_guessed_pace_halves_with_time():
+    clock, key = Clockwork(), group(scope="model")
+    clock.add(1, key)
+    clock.release(clock.run(0)[0][1], Feedback(pace=Pace(call_ms=100, fades=True)))
+    clock.run(FADE_HALF_LIFE_MS / 2)
+    clock.add(1, key)
+    assert clock.run(clock.now)[0][1].learned_ms == pytest.approx(100 / math.sqrt(2))
+
+
+def test_a_stuck_call_holds_the_next_batch_only_so_long():
+    clock = Clockwork()
+    key = group(10, 20, flush=Flush.ADAPTIVE, open_calls=1, patience_ms=500)
+    clock.add(1, key)
+    assert clock.moments(10) == [0]
+    clock.add(1, key)
+    assert clock.moments(1000) == [500]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "limits", "expected"),
+    [
+        (3, {"slots": 7}, [0, 0]),
+        (3, {"slots": 1}, [0]),
+        (2, {"slots": 6, "reserved": 1}, [0, 0]),
+        (4, {"slots": 4, "reserved": 3}, [0]),
+        (3, {"call_ms": 100}, [0, 295, 595, 895]),
+        (2, {"token_ms": 4}, [0, 0, 600]),
+    ],
+)
+def test_alone_it_keeps_to_its_share(replicas, limits, expected):
+    clock = Clockwork(replicas, **limits)
+    clock.add(9, group(), tokens=100)
+    assert clock.moments(1000) == expected
+
+
+def test_alone_it_shares_out_tenant_quotas_too():
+    clock = Clockwork(2)
+    clock.add(4, group(), flow(request_ms=250))
+    assert clock.moments(10_000) == [0, 0, 500, 1000]
+
+
+def test_an_adopted_call_holds_a_slot():
+    clock, running = Clockwork(slots=1), Grant("1", group(), [], "idle", False, 0, 0, 0, 0, 0, 0)
+    clock.queue.adopt(running)
+    clock.add(1, group())
+    assert clock.moments(50) == []
+    clock.release(running)
+    assert clock.moments(100) == [50]
+
+
+def test_many_merge_keys_or_parallel_calls_win_a_tenant_no_more():
+    clock, spread, plain = Clockwork(slots=20), flow("a"), flow("b")
+    for _ in range(50):
+        clock.add(1, group(), spread, tokens=10)
+    clock.add(50, group(), plain, tokens=10)
+    assert Counter(grant.members[0].flow for _, grant in clock.run(0)) == {spread: 10, plain: 10}
+
+
+def test_hurrying_twice_leaves_later_requests_their_wait():
+    clock, key = Clockwork(slots=1), group(2, NEVER_MS)
+    members = clock.add(1, key) + clock.add(1, key, flow("a", HIGH), urgent=True)
+    clock.queue.hurry()
+    clock.queue.hurry()
+    [(_, grant)] = clock.run(0)
+    clock.release(grant)
+    clock.add(1, key)
+    assert (set(grant.members), clock.run(100)) == (set(members), [])
+
+
+@pytest.mark.parametrize(("pace", "kept_ms"), [(None, IDLE_MS), (Pace(call_ms=5), PACE_MEMORY_MS)])
+def test_everything_is_forgotten_and_then_it_sleeps(pace, kept_ms):
+    clock = Clockwork()
+    for index in range(100):
+        clock.add(1, group(scope=str(index)), flow(str(index)))
+    clock.queue.remove(clock.add(1, group(), flow("gone"))[0], 0)
+    for _, grant in clock.run(0):
+        clock.release(grant, Feedback(pace=pace))
+    clock.run(kept_ms - 1)
+    assert clock.queue.records >= 100
+    clock.run(kept_ms + 2 * IDLE_MS)
+    assert (clock.queue.records, clock.queue.wake_at_ms()) == (0, math.inf)
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.none() | st.integers(0, 50)), max_size=200))
+def test_a_ranking_always_knows_its_lowest(changes):
+    ranking, scores = Ranking(), {}
+    for member, score in changes:
+        if score is None:
+            ranking.discard(member)
+            scores.pop(member, None)
+        else:
+            ranking.set(member, score)
+            scores[member] = score
+        assert len(ranking) == len(scores)
+        if scores:
+            lowest, first = ranking.first()
+            assert lowest == scores[first] == min(scores.values())

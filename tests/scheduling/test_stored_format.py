@@ -1,0 +1,180 @@
+"""What format 1 puts in Redis. Replicas of two releases read it during a rolling upgrade.
+
+If one of these fails, raise FORMAT in session.py, and then pin the new format here.
+"""
+
+import re
+
+import msgspec
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from gateway.scheduling import messages
+from gateway.scheduling.model import (
+    Feedback,
+    Flow,
+    Flush,
+    Group,
+    Limits,
+    Pace,
+    Priority,
+    Rules,
+    Tuning,
+)
+from gateway.scheduling.session import FORMAT, KEY_TTL_MS, key_prefix
+from tests.scheduling.peers import NEVER_MS, SECRET, answer_to, group
+from tests.support.waiting import until
+
+KEYS = "entries heads kept leases payloads queue ready0 ready1 ready2 records replicas timers"
+RECORD_FIELDS = {
+    "r": "alarm_at alarm_by call_at expires_at floor general in_flight passes ranked swept_at "
+    "timer_at token_at waiting",
+    "g": "cut_at expected in_flight items oldest open owes_turn regroup_until rules timer_at "
+    "tokens touched tuning urgent",
+    "t": "call_at flows request_ms token_at token_ms touched weight",
+    "s": "call_at call_ms cut_at fades in_flight learned_at recent_calls recent_since token_at "
+    "token_ms",
+    "l": "charges group high ids leader scope slot",
+}
+KEY = Group("ab" * 16, Rules(5, 99, 3, Flush.PLAIN, True, "cd", Tuning(4, NEVER_MS)), SECRET)
+FLOW = Flow("1" + "ef" * 8, 2)
+
+
+def opened(sealed, label):
+    return AESGCM(SECRET).decrypt(sealed[:12], sealed[12:], label)
+
+
+def test_the_prefix_has_the_format_and_a_tag_that_no_text_can_alter():
+    assert FORMAT == 1
+    assert key_prefix("default", "http://upstream.invalid/") == "batchgate:1:{c2c9e7b7a9114955}:"
+    assert re.fullmatch(r"batchgate:1:\{[0-9a-f]{16}\}:", key_prefix("}{", "http://a/{b}"))
+
+
+def test_the_order_of_fields():
+    kinds = (Limits, Flow, Rules, Tuning, Pace, Feedback, messages.Facts)
+    assert {kind.__name__: " ".join(kind._fields) for kind in kinds} == {
+        "Limits": "slots reserved call_ms token_ms",
+        "Flow": "id weight request_ms token_ms",
+        "Rules": "max_items max_tokens base_tokens flush by_length scope tuning",
+        "Tuning": "size wait_ms open_calls calls regroup_ms patience_ms",
+        "Pace": "pause_ms call_ms token_ms fades",
+        "Feedback": "used answered tuning pace",
+        "Facts": "reason high overlap backlog call_ms learned_ms recent_calls recent_ms",
+    }
+    assert [Flush.PLAIN, Flush.ADAPTIVE, Flush.RELUCTANT] == [0, 1, 2]
+    assert [Priority.HIGH, Priority.NORMAL, Priority.LOW] == [0, 1, 2]
+
+
+def test_the_bytes_of_headers_and_labels():
+    facts = messages.Facts("full", True, 1, 2, 3, 4, 5, 6)
+    headers = {
+        b"\x94\xa5grant\xa1a\x98\xa4full\xc3\x01\x02\x03\x04\x05\x06\x93\xa1e\xa1f\x07": (
+            messages.Granted("a", facts, ["e", "f", 7])
+        ),
+        b"\x92\xa7results\x91\xa1e": messages.Results(["e"]),
+        b"\x92\xa4lost\x91\xa1e": messages.Lost(["e"]),
+        b"\x92\xa7expired\x91\xa1e": messages.Expired(["e"]),
+        b"\x93\xa4left\xa1a\xa1e": messages.Left("a", "e"),
+    }
+    for header, message in headers.items():
+        assert (messages.encode(message), messages.decode_message(header)) == (header, message)
+    assert messages.payload_label("e", "f") == b"payload e f"
+    assert messages.results_label(["e", "f"]) == b"results \x92\xa1e\xa1f"
+
+
+async def test_a_waiting_request(fleet):
+    peer = await fleet.join(slots=1)
+    await peer.occupy()
+    member = peer.submit(KEY, FLOW, items=2, tokens=258, urgent=True)
+    await peer.settle()
+    assert await fleet.keys() == [fleet.prefix + name for name in KEYS.split()]
+    assert re.fullmatch("[0-9a-f]{12}0000000001", member.id)
+    queued, end = await fleet.command("ZRANGE", "queue", 0, -1)
+    key, flow_id, entry_id, arrival = KEY.key, FLOW.id, member.id, queued[49:62].decode()
+    assert (arrival.isdigit(), end) == (True, b"~")
+    assert queued == f"{key}{flow_id}{arrival}{entry_id}\0\0\0\2\0\0\1\2\1".encode()
+    assert await fleet.command("HGET", "entries", entry_id) == queued
+    head = f"{flow_id}{arrival}{entry_id}{key}"
+    assert await fleet.command("ZRANGE", "heads", 0, 0) == [head.encode()]
+    assert await fleet.command("ZRANGE", "ready1", 0, 0) == [FLOW.tenant.encode()]
+    sealed = await fleet.command("HGET", "payloads", entry_id)
+    assert opened(sealed, f"payload {entry_id} {flow_id}".encode()) == member.payload
+
+
+async def test_the_records_of_a_running_call(fleet):
+    peer = await fleet.join()
+    peer.submit(KEY, FLOW)
+    await peer.settle()
+    member = peer.submit(KEY, FLOW, tokens=9, urgent=True)
+    grant = await peer.next()
+    peer.scheduler.release(grant, Feedback(pace=Pace(call_ms=1)))
+    await peer.settle()
+    records = await fleet.records()
+    assert set(records) == {"root", "g" + KEY.key, "t" + FLOW.tenant, "scd", "l" + grant.id}
+    assert {name[0]: " ".join(sorted(fields)) for name, fields in records.items()} == RECORD_FIELDS
+    assert records["g" + KEY.key]["rules"][:6] == [5, 99, 3, 0, True, "cd"]
+    assert records["t" + FLOW.tenant]["flows"] == {
+        "1": {"served": 6.5, "pending": 0, "waiting": 0, "in_flight": 0, "ranked": False}
+    }
+    lease = records["l" + grant.id]
+    assert (lease["charges"], lease["ids"][22:]) == ({FLOW.id: [13, 2]}, member.id)
+    assert await fleet.command("HGET", "entries", member.id) == f"@{grant.id}".encode()
+
+
+async def unread_results(site):
+    """A leader answers a replica that has died, so that the letter stays in its inbox."""
+    origin, leader, key = await site.join(), await site.join(), group(2, NEVER_MS)
+    member = origin.submit(key)
+    await origin.settle()
+    leader.submit(key)
+    grant = await leader.next()
+    await origin.die()
+    leader.finish(grant)
+    await leader.settle()
+    return member
+
+
+async def test_a_letter(fleet):
+    member = await unread_results(fleet)
+    [(_, fields)] = await fleet.command("XRANGE", f"inbox:{member.id[:12]}", "-", "+")
+    ids = b"\x91\xb6" + member.id.encode()
+    assert (list(fields), fields[b"h"]) == ([b"h", b"b"], b"\x92\xa7results" + ids)
+    assert msgspec.msgpack.decode(opened(fields[b"b"], b"results " + ids)) == [answer_to(member)]
+
+
+async def test_every_key_expires_so_that_an_idle_redis_is_empty(fragile):
+    server = fragile.deployment.servers[0]
+    await unread_results(fragile)
+    keys = await server.command("KEYS", "*")
+    assert len(keys) == len(KEYS.split()) + 1
+    for key in keys:
+        assert key.decode().startswith(fragile.prefix)
+        assert 0 < await server.command("PTTL", key) <= KEY_TTL_MS + 1
+
+    async def is_empty():
+        return not await server.command("KEYS", "*")
+
+    await until(is_empty, 40)
+    leader = fragile.peers[1]
+    member = leader.submit(group())
+    assert ((await leader.next()).members, leader.scheduler.state) == ([member], "shared")
+
+
+async def test_the_keys_outlast_a_long_pause(fleet):
+    peer = await fleet.join()
+    peer.submit(group(scope="model"))
+    await peer.serve(1, lambda _: Feedback(pace=Pace(pause_ms=NEVER_MS)))
+    await peer.settle()
+    for name in KEYS.split():
+        assert await fleet.command("PTTL", name) > NEVER_MS / 2
+
+
+async def test_replicas_of_another_format_do_not_interfere(fleet, open_site):
+    other, key = open_site(fleet.deployment), group(2, NEVER_MS)
+    other.prefix = fleet.prefix.replace(f":{FORMAT}:", f":{FORMAT + 1}:")
+    stranger = await other.join(slots=1)
+    await stranger.occupy()
+    stranger.submit(key)
+    await stranger.settle()
+    peer = await fleet.join(slots=1)
+    members = peer.submit_many(2, key)
+    assert ((await peer.next()).members, peer.scheduler.replicas) == (members, 1)
