@@ -87,9 +87,9 @@ _ALONE = {
         "Lower BATCHGATE_COMPOSITE_MAX_SIZE, or use a model with structured output.",
     ),
     "sparse": (
-        "No like request was waiting",
-        "Normal in light traffic. To merge more, send requests concurrently, raise "
-        "BATCHGATE_MAX_WAIT_MS, or let replicas share a queue with BATCHGATE_REDIS_URL.",
+        "No similar request was waiting",
+        "Normal in light traffic. To merge more, send requests concurrently or raise "
+        "BATCHGATE_MAX_WAIT_MS.",
     ),
     "full": (
         "The request filled a call by itself",
@@ -114,7 +114,7 @@ _GROUPS = {
 }
 
 
-def explain(apart: Apart, now_ms: float) -> list[dict[str, Any]]:
+def explain(apart: Apart, now_ms: float, *, has_redis: bool) -> list[dict[str, Any]]:
     """What keeps merge keys apart, then why requests went alone; the most common first."""
     rows: list[dict[str, Any]] = []
     for part, finding in sorted(apart.findings.items(), key=lambda pair: -pair[1].keys):
@@ -135,6 +135,8 @@ def explain(apart: Apart, now_ms: float) -> list[dict[str, Any]]:
     for cause, count in alone.most_common():
         if cause in _ALONE:
             what, advice = _ALONE[cause]
+            if cause == "sparse" and not has_redis:
+                advice += " Several replicas can share a queue through BATCHGATE_REDIS_URL."
             # The usual advice would send the reader the wrong way.
             if cause == "sparse" and any(row.get("merge_keys", 0) * 2 >= count for row in rows):
                 advice = f"The differences above may be why. Otherwise: {advice}"

@@ -24,11 +24,14 @@ def stats(gateway: "Gateway") -> Json:
     now, moments = history.now(), list(history.moments)
     start = next((each for each in moments if now.at_s - each.at_s <= _RECENT_S), moments[-1])
     failed = [cell.value for key, cell in metrics.requests.series.items() if key[2][0] == "5"]
+    listen, has_redis = gateway.settings.listen, bool(gateway.settings.redis_url)
+    if gateway.ready and not listen.port:
+        listen = gateway.addresses[0]
     return {
         "version": __version__,
         "ready": gateway.ready,
         "uptime_s": round(now.at_s - history.began_s),
-        "listen": str(gateway.settings.listen),
+        "listen": str(listen),
         "totals": {
             "requests": now.requests,
             "failed": sum(failed),
@@ -48,7 +51,7 @@ def stats(gateway: "Gateway") -> Json:
         ],
         "upstreams": [_upstream(gateway, name) for name in gateway.services],
         "tenants": _tenants(gateway),
-        "not_merged": explain(gateway.recorder.apart, now_ms()),
+        "not_merged": explain(gateway.recorder.apart, now_ms(), has_redis=has_redis),
     }
 
 
