@@ -42,9 +42,10 @@ class AnswerReader:
         self._scanner = Scanner()
         self._seen: set[int] = set()
         self._member = 0
-        self._blank_start = ""
+        # The current answer so far, and how much of it has gone out.
+        self._written = ""
         self._given_chars = 0
-        self._cut = False
+        self._ended = False
 
     @property
     def closed(self) -> bool:
@@ -59,12 +60,12 @@ class AnswerReader:
                 if isinstance(token, Value) and self._is_valid(token, self._expected.schema):
                     yield Delta(self._member, token.source)
                     yield Done(self._member)
-            elif self._cut:
+            elif self._ended:
                 continue
             elif isinstance(token, Text):
                 yield from self._pass_on(token.text)
-            elif self._given_chars:
-                yield Done(self._member)
+            else:
+                yield from self._complete()
 
     def _begin(self, name: str) -> None:
         member = self._members.get(name)
@@ -73,28 +74,41 @@ class AnswerReader:
         if member in self._seen:
             raise RepeatedId(member)
         self._seen.add(member)
-        self._member, self._blank_start, self._given_chars, self._cut = member, "", 0, False
+        self._member, self._written, self._given_chars, self._ended = member, "", 0, False
+
+    @property
+    def _item(self) -> str:
+        return self._expected.texts[self._member].strip()
 
     def _pass_on(self, text: str) -> Iterator[Delta | Done]:
-        limit = self._expected.max_chars
-        if not self._given_chars:
-            # A blank answer is no answer, and it can be resent only while nothing has gone out.
-            if text.isspace():
-                self._blank_start += text
-                return
-            text = self._blank_start + text
-        if limit is not None and self._given_chars + len(text) > limit:
-            text, self._cut = text[: limit - self._given_chars], True
-        self._given_chars += len(text)
-        if text:
-            yield Delta(self._member, text)
-        if self._cut:
+        self._written += text
+        allowed = self._written[: self._expected.max_chars]
+        # It may yet turn out blank or a copy, and can be resent only while nothing has gone out.
+        if not self._given_chars and self._item.startswith(allowed.strip()):
+            return
+        if fresh := allowed[self._given_chars :]:
+            self._given_chars = len(allowed)
+            yield Delta(self._member, fresh)
+        if len(allowed) < len(self._written):
+            self._ended = True
             yield Done(self._member, cut=True)
 
-    def _is_valid(self, answer: Value, schema: Json) -> bool:
+    def _complete(self) -> Iterator[Delta | Done]:
+        self._ended = True
+        if not self._given_chars:
+            if self._written.strip() in ("", self._item) or self._is_too_long(self._written):
+                return
+            yield Delta(self._member, self._written)
+        yield Done(self._member)
+
+    def _is_too_long(self, text: str) -> bool:
         limit = self._expected.max_chars
-        too_long = limit is not None and len(" ".join(answer.source.split())) > limit
-        return not too_long and conforms(answer.value, schema)
+        return limit is not None and len(text) > limit
+
+    def _is_valid(self, answer: Value, schema: Json) -> bool:
+        copied = type(answer.value) is str and answer.value.strip() == self._item
+        too_long = self._is_too_long(" ".join(answer.source.split()))
+        return not (copied or too_long) and conforms(answer.value, schema)
 
 
 def read_answers(content: str, expected: Expected) -> dict[int, str]:
@@ -115,6 +129,4 @@ def read_answers(content: str, expected: Expected) -> dict[int, str]:
         answers.pop(repeat.member, None)
     if not answers:
         raise SplitError("the reply has no usable answer")
-    if len(answers) > 1 and all(expected.texts[member] == answers[member] for member in answers):
-        raise SplitError("the reply only copies the items")
     return answers

@@ -144,6 +144,25 @@ def test_text_flows_and_a_stream_ends_with_its_own_answer(api):
 
 
 @both
+@pytest.mark.parametrize("step", [1, 3, 1000])
+def test_a_copy_of_its_own_item_reaches_no_caller(api, step):
+    items = ["Is it good?", "Was it bad?\n", "positive vibes", "Rome is old.", "long " * 20]
+    said = [" Is it good?", "Was it bad?", "positive", "Rome is nice", "long " * 19 + "end"]
+    content = json.dumps({str(n + 1): answer for n, answer in enumerate(said)})
+    assert api.answers(api.merge(items, max_tokens=8), content) == [None, None, *said[2:4], None]
+    events = api.events([content[at : at + step] for at in range(0, len(content), step)])
+    callers = Callers(api.merge(items, stream=True, max_tokens=8)).play(events)
+    assert callers.ended == callers.streams.keys() == {2, 3}
+    assert [api.streamed_text(callers.streams[n]) for n in (2, 3)] == said[2:4]
+
+
+@both
+def test_a_copy_is_doubtful_under_a_schema_too(api):
+    merged = api.merge("ab", schema={"type": "string"})
+    assert api.answers(merged, '{"1": "a", "2": "y"}') == [None, '"y"']
+
+
+@both
 def test_a_fault_spares_finished_answers_and_leaves_the_rest_fit_to_resend(api):
     callers = Callers(api.merge("abc", stream=True))
     with pytest.raises(SplitError):
