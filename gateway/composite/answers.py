@@ -3,17 +3,23 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gateway.composite import budget
 from gateway.composite.prompt import ids_for
-from gateway.composite.scanner import Key, Scanner, Text, Value
+from gateway.composite.scanner import Key, Scanner, Value
 from gateway.composite.validation import conforms
 from gateway.formats.base import Json, SplitError
+from gateway.formats.items import estimate_tokens
+
+_ID_TOKENS = 3
 
 
 class Expected(NamedTuple):
     texts: Sequence[str]
     # None: each answer is text.
     schema: Json | None
-    max_chars: int | None
+    # The output limit of each caller, and of the call.
+    limit: int | None
+    call_limit: int | None
 
 
 class Delta(NamedTuple):
@@ -23,7 +29,7 @@ class Delta(NamedTuple):
 
 class Done(NamedTuple):
     member: int
-    # It ran far past its caller's limit and was cut there.
+    # It ran past its caller's limit and was cut there.
     cut: bool = False
 
 
@@ -38,6 +44,8 @@ class AnswerReader:
 
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
+        self._max_chars = budget.allowed_chars(expected.limit)
+        self._spent_tokens = 0
         self._members = {name: member for member, name in enumerate(ids_for(len(expected.texts)))}
         self._scanner = Scanner()
         self._seen: set[int] = set()
@@ -60,12 +68,19 @@ class AnswerReader:
                 if isinstance(token, Value) and self._is_valid(token, self._expected.schema):
                     yield Delta(self._member, token.source)
                     yield Done(self._member)
-            elif self._ended:
-                continue
-            elif isinstance(token, Text):
-                yield from self._pass_on(token.text)
-            else:
+            elif isinstance(token, Value):
+                self._spent_tokens += estimate_tokens(token.source) + _ID_TOKENS
                 yield from self._complete()
+            elif not self._ended:
+                yield from self._pass_on(token.text)
+
+    def ran_out(self) -> Iterator[Done]:
+        """The call met its output limit. An answer that has had its own ends as it would alone."""
+        limit = self._expected.limit
+        flowing = self._given_chars and not self._ended
+        if flowing and limit is not None and estimate_tokens(self._written) >= limit:
+            self._ended = True
+            yield Done(self._member, cut=True)
 
     def _begin(self, name: str) -> None:
         member = self._members.get(name)
@@ -82,9 +97,10 @@ class AnswerReader:
 
     def _pass_on(self, text: str) -> Iterator[Delta | Done]:
         self._written += text
-        allowed = self._written[: self._expected.max_chars]
-        # It may yet turn out blank or a copy, and can be resent only while nothing has gone out.
-        if not self._given_chars and self._item.startswith(allowed.strip()):
+        allowed = self._written[: self._max_chars]
+        # It may yet turn out blank, a copy or cut short, and can be resent only while nothing has
+        # gone out.
+        if not self._given_chars and (self._item.startswith(allowed.strip()) or self._lacks_room()):
             return
         if fresh := allowed[self._given_chars :]:
             self._given_chars = len(allowed)
@@ -93,7 +109,15 @@ class AnswerReader:
             self._ended = True
             yield Done(self._member, cut=True)
 
+    def _lacks_room(self) -> bool:
+        """Whether earlier answers may have used up output that was set aside for this one."""
+        limit, call_limit = self._expected.limit, self._expected.call_limit
+        needed = self._spent_tokens + budget.reserved_tokens(limit)
+        return call_limit is not None and needed > call_limit
+
     def _complete(self) -> Iterator[Delta | Done]:
+        if self._ended:
+            return
         self._ended = True
         if not self._given_chars:
             if self._written.strip() in ("", self._item) or self._is_too_long(self._written):
@@ -102,8 +126,7 @@ class AnswerReader:
         yield Done(self._member)
 
     def _is_too_long(self, text: str) -> bool:
-        limit = self._expected.max_chars
-        return limit is not None and len(text) > limit
+        return self._max_chars is not None and len(text) > self._max_chars
 
     def _is_valid(self, answer: Value, schema: Json) -> bool:
         copied = type(answer.value) is str and answer.value.strip() == self._item

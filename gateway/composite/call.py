@@ -128,7 +128,7 @@ class CompositeFormat(Format):
         body = self.shared_body(jobs)
         shape = self.shape(body) or Shape()
         texts = [job.items[0] for job in jobs]
-        expected = Expected(texts, shape.schema, budget.allowed_chars(output_limit(body)))
+        own_limit = output_limit(body)
         body["messages"] = [*body["messages"], *prompt.preamble(shape), prompt.items_message(texts)]
         reasons = self.reasons(body)
         for field in _LIMIT_FIELDS:
@@ -138,6 +138,7 @@ class CompositeFormat(Format):
         constrained = not plain and fits(schema, profile.kind)
         self.constrain(body, schema if constrained else None, shape)
         weights = [job.sizes[0] + job.base_tokens // len(jobs) for job in jobs]
+        expected = Expected(texts, shape.schema, own_limit, output_limit(body))
         roster = Roster(expected, weights, [bool(job.extra) for job in jobs])
         return _Call(self, msgspec.json.encode(body), roster, constrained=constrained)
 

@@ -137,6 +137,8 @@ class _ChatDemux(CompositeDemux):
         self._usage = self._chunk.get("usage") or self._usage
         if self._chunk.get("choices"):
             self.write(_choice_text(self._chunk["choices"], "delta"))
+            if self._chunk["choices"][0].get("finish_reason") == "length":
+                self.ran_out()
 
     def opening(self, member: int) -> bytes:
         self._heads[member] = own_head(self._chunk, _KEPT, "chatcmpl-")

@@ -116,6 +116,8 @@ class _MessagesDemux(CompositeDemux):
             case "message_delta":
                 self._totals |= _counts(data.get("usage"))
                 _check_end(as_object(data.get("delta")))
+                if data["delta"].get("stop_reason") == "max_tokens":
+                    self.ran_out()
             case "message_stop":
                 self.release()
             case "error":
@@ -135,7 +137,7 @@ class _MessagesDemux(CompositeDemux):
         data = _event("content_block_stop", index=0)
         is_last = self.answers.closed or len(self.answered) == len(self._start_shares)
         # Thinking cannot be estimated from an answer, and is too much to leave to one member.
-        if is_last or self._thought:
+        if is_last or self._totals or self._thought:
             return Piece(member, data)
         usage = self._estimate(member)
         self._charged.update(_counts(self._start_shares[member]) | usage)

@@ -1,8 +1,9 @@
 """Turning one composite stream into a stream per member, whichever API's events carry it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
-from gateway.composite.answers import AnswerReader, Delta
+from gateway.composite.answers import AnswerReader, Delta, Done
 from gateway.composite.call import Roster
 from gateway.formats.base import Piece, SplitError
 from gateway.formats.sse import Event, EventReader
@@ -57,10 +58,17 @@ class CompositeDemux(ABC):
         return self._take_pieces()
 
     def write(self, text: str) -> None:
+        self._follow(self.answers.feed(text))
+
+    def ran_out(self) -> None:
+        """The upstream stopped at the call's output limit."""
+        self._follow(self.answers.ran_out())
+
+    def _follow(self, steps: Iterator[Delta | Done]) -> None:
         if self._fault is not None:
             return
         try:
-            for step in self.answers.feed(text):
+            for step in steps:
                 if isinstance(step, Delta):
                     self._send(step.member, step.text)
                     continue

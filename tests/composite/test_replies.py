@@ -177,6 +177,26 @@ def test_a_stream_cut_off_in_an_answer_does_not_end_as_if_complete(api):
 
 
 @both
+def test_an_answer_that_meets_the_calls_limit_past_its_own_ends_as_cut_off(api):
+    events = api.events(['{"1": "x", "2": "', *["word "] * 20], end=api.cut_off)
+    callers = Callers(api.merge("abc", stream=True, max_tokens=16)).play(events)
+    assert callers.ended == callers.streams.keys() == {0, 1}
+    assert api.streamed_text(callers.streams[1]) == "word " * 20
+    assert f'_reason":"{api.cut_off}"'.encode() in callers.streams[1]
+
+
+@both
+@pytest.mark.parametrize(("rest", "answered"), [("", {0, 1}), ('"}', {0, 1, 2})])
+def test_an_answer_whose_room_others_have_taken_waits_until_it_is_whole(api, rest, answered):
+    long = "word " * 26
+    texts = [f'{{"1": "{long}", "2": "{long}", "3": "', "so ", "far", rest]
+    callers = Callers(api.merge("abc", stream=True, max_tokens=16))
+    callers.play(api.events(texts, end=api.cut_off))
+    assert callers.ended == callers.streams.keys() == answered
+    assert api.streamed_text(callers.streams.get(2, b"")) == ("so far" if rest else "")
+
+
+@both
 def test_an_error_event_is_not_passed_on(api):
     error = b'event: error\ndata: {"type": "error", "error": {"message": "quotes b"}}\n\n'
     with pytest.raises(SplitError):
