@@ -72,6 +72,9 @@ class CompletionDemux:
     def end(self) -> list[Piece]:
         if self._fault is not None:
             raise self._fault
+        if self._done and any(member.open_choices for member in self._members):
+            # A server that takes only a list's first prompt must count as one that refuses lists.
+            raise SplitError("the stream is over, but not all of its choices are")
         return self._close_finished(b"")
 
     def _on_event(self, event: Event) -> list[Piece]:

@@ -235,6 +235,11 @@ def test_an_unfinished_stream_is_not_made_to_look_complete(ending):
     assert [(piece.member, piece.last) for piece in pieces] == [(0, False)]
 
 
+def test_a_stream_that_answers_only_the_first_prompt_counts_as_a_refusal():
+    pieces, failed = run(merged_for("ab", [False] * 2), [chunk(0, "x", "stop") + DONE])
+    assert (ended(pieces), failed) == ([0], True)
+
+
 def test_usage_that_never_came_is_not_invented():
     pieces, _ = run(merged_for("ab", [True] * 2), [chunk(0, "x", "stop") + chunk(1, "y", "stop")])
     assert [piece.data for piece in pieces if piece.last] == [b"", b""]
