@@ -1,0 +1,169 @@
+"""The dashboard and the alert rules, against promtool and a real gateway's metrics."""
+
+import asyncio
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.deploy.environments import DEPLOY, PROJECT
+from tests.deploy.programs import promtool, run
+from tests.support.replica import embed_all, inputs
+from tests.support.upstream import refusal
+from tests.support.waiting import spawn, until
+
+ALERTS = DEPLOY / "monitoring" / "alerts.yaml"
+RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
+DASHBOARD = json.loads((DEPLOY / "monitoring" / "dashboard.json").read_text())
+TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
+# Prometheus adds these to whatever it scrapes.
+TARGET_LABELS = {"job": "batchgate", "instance": "a"}
+
+
+def as_grafana_sends(query):
+    return re.sub(r"\$(job|instance)", ".*", query).replace("$__rate_interval", "5m")
+
+
+def samples_of(scrape):
+    return [each for family in text_string_to_metric_families(scrape) for each in family.samples]
+
+
+def run_rule_tests(folder, **case):
+    document = {"rule_files": [str(ALERTS)], "tests": [{"interval": "1m", **case}]}
+    (folder / "case.yaml").write_text(yaml.safe_dump(document))
+    run(promtool(), "test", "rules", folder / "case.yaml")
+
+
+@pytest.fixture
+async def scrape(launch, upstream, redis_server, http):
+    """From a gateway that has met everything that the alerts look for."""
+
+    async def behave(call):
+        return refusal(429, code="insufficient_quota") if "unpaid" in call.items else None
+
+    upstream.behave = behave
+    config = "[tenants.small]\nmax_queued = 1"
+    replica = await launch(config, redis_url=redis_server.url, max_in_flight=1, cache_ttl_s=60)
+    for _ in range(2):
+        await embed_all(replica, inputs(4), {"model": 'odd "\\\n'}, tenant='odd "\\{')
+    assert (await replica.embed("unpaid")).status == 429
+    upstream.hold()
+    held = spawn(replica.chat("holds the slot"))
+    await until(lambda: "holds the slot" in upstream.items)
+    held += spawn(replica.embed("waits", tenant="small"))
+    await until(lambda: replica.waiting)
+    assert (await replica.embed("one too many", tenant="small")).status == 429
+    assert (await replica.embed("hasty", queue_timeout_ms=1)).status == 503
+    upstream.release()
+    await asyncio.gather(*held)
+    Path(replica.gateway.settings.config).write_text("[broken")
+    await until(lambda: replica.gateway.recorder.metrics.config_reloads["rejected"].value)
+    async with http.get(replica.admin + "/metrics") as reply:
+        return await reply.text()
+
+
+def test_promtool_accepts_the_rules_and_a_real_scrape(scrape):
+    run(promtool(), "check", "rules", ALERTS)
+    run(promtool(), "check", "metrics", input=scrape)
+
+
+def test_every_metric_and_label_in_use_is_in_a_real_scrape(scrape):
+    labels = defaultdict(lambda: set(TARGET_LABELS))
+    for sample in samples_of(scrape):
+        labels[sample.name] |= set(sample.labels)
+    labels = dict(labels, up=set(TARGET_LABELS))
+    uses = [(each["expr"], each.get("legendFormat", "")) for each in TARGETS]
+    uses += [(rule["expr"], rule["annotations"]["summary"]) for rule in RULES.values()]
+    uses += [(each["query"], "") for each in DASHBOARD["templating"]["list"][1:]]
+    for query, wording in uses:
+        names = re.findall(r"\bbatchgate_\w+|^up\b", query)
+        matched = set(re.findall(r'(\w+)(?:=~?|![=~])"', query))
+        grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
+        shown = set(re.findall(r"\{\{(?: \$labels\.)?(\w+) ?\}\}", wording))
+        assert names and set(names) <= set(labels), query
+        for name in names:
+            assert matched | grouped | shown <= labels[name], query
+        assert not grouped or shown <= grouped, query
+
+
+def test_every_query_finds_data_in_a_real_scrape(scrape, tmp_path):
+    series = []
+    for sample in samples_of(scrape):
+        pairs = [f"{name}={json.dumps(v)}" for name, v in (sample.labels | TARGET_LABELS).items()]
+        values = f"0+{sample.value:f}x5".replace("+-", "-")
+        series.append({"series": f"{sample.name}{{{','.join(pairs)}}}", "values": values})
+    queries = [as_grafana_sends(target["expr"]) for target in TARGETS]
+    for rule in RULES.values():
+        queries += re.findall(r"batchgate_\w+(?:\{.*?\})?", rule["expr"])
+    checks = [{"expr": f"absent({each})", "eval_time": "5m", "exp_samples": []} for each in queries]
+    run_rule_tests(tmp_path, input_series=series, promql_expr_test=checks)
+
+
+def lag(slow_a_minute):
+    buckets = {"0.1": 600 - slow_a_minute, "0.25": 600, "+Inf": 600}
+    name = "batchgate_event_loop_lag_seconds_bucket"
+    return {f'{name}{{le="{le}"}}': f"0+{count}x30" for le, count in buckets.items()}
+
+
+def share(name, status, percent):
+    return {
+        f'{name}{{upstream="default",status="{status}"}}': f"0+{percent}x30",
+        f'{name}{{upstream="default",status="200"}}': f"0+{100 - percent}x30",
+    }
+
+
+ONCE, ALWAYS = "0 1+0x30", "0+1x30"
+REQUESTS, CALLS = "batchgate_requests_total", "batchgate_upstream_calls_total"
+TIMEOUTS = 'batchgate_queue_timeouts_total{{priority="{}"}}'.format
+REJECTIONS = 'batchgate_rejections_total{{tenant="search",code="{}"}}'.format
+RELOADS = 'batchgate_config_reloads_total{{result="{}"}}'.format
+REDIS = 'batchgate_redis_up{upstream="default"}'
+# By alert: the first minute in which it fires, series that fire it, and then some that never do.
+CASES = {
+    "BatchgateDown": (5, {"up{}": "0x30"}, {"up{}": "0 0 0 1+0x30"}),
+    "BatchgateErrors": (
+        *(6, share(REQUESTS, 502, 6)),
+        *(share(REQUESTS, 502, 4), share(REQUESTS, 400, 50)),
+    ),
+    "BatchgateUpstreamThrottling": (11, share(CALLS, 429, 6), share(CALLS, 429, 4)),
+    "BatchgateQueueTimeouts": (
+        *(11, {TIMEOUTS("normal"): ALWAYS}),
+        *({TIMEOUTS("normal"): ONCE}, {TIMEOUTS("low"): ALWAYS}),
+    ),
+    "BatchgateQueueFull": (
+        *(11, {REJECTIONS("queue_full"): ALWAYS}),
+        *({REJECTIONS("queue_full"): ONCE}, {REJECTIONS("invalid_header"): ALWAYS}),
+    ),
+    "BatchgateRedisDown": (2, {REDIS: "0x30"}, {REDIS: "0 1+0x30"}),
+    "BatchgateOverloaded": (11, lag(12), lag(3)),
+    "BatchgateConfigRejected": (
+        *(1, {RELOADS("rejected"): ONCE, RELOADS("applied"): "0x30"}),
+        {RELOADS("rejected"): ONCE, RELOADS("applied"): ONCE},
+    ),
+}
+
+
+@pytest.mark.parametrize("alert", RULES)
+def test_an_alert_fires_when_it_should_and_only_then(alert, tmp_path):
+    first_minute, bad, *harmless = CASES[alert]
+    query = f'count(ALERTS{{alertname="{alert}",alertstate="firing"}}) or vector(0)'
+    for given in (bad, *harmless):
+        series = [
+            {"series": name.replace("{", '{job="batchgate",instance="a",'), "values": values}
+            for name, values in given.items()
+        ]
+        firing = {at: int(given is bad and at >= first_minute) for at in range(25)}
+        checks = [
+            {"expr": query, "eval_time": f"{at}m", "exp_samples": [{"labels": "{}", "value": n}]}
+            for at, n in firing.items()
+        ]
+        run_rule_tests(tmp_path, input_series=series, promql_expr_test=checks)
+
+
+def test_the_manual_lists_every_alert():
+    page = (PROJECT / "docs" / "deploy.md").read_text()
+    assert re.findall(r"^\| `(Batchgate\w+)`", page, re.MULTILINE) == list(RULES)
