@@ -104,7 +104,8 @@ def report_lines(rows: Sequence[Row], advice: Recommendation, *, plain: bool) ->
         failures = [f"line {line}: {printable(why)}" for line, why in row.failures.items()]
         yield from _listing(f"Failed, {row.name}", failures)
         yield from _listing(f"Disagreements, {row.name}", list(map(_differs, row.disagreements)))
-    yield f"\nRecommendation: {'merge' if advice.merge else 'do not merge'}."
+    verdict = "merge" if advice.merge else "do not merge" if advice.settings else "none"
+    yield f"\nRecommendation: {verdict}."
     yield from (f"  {reason}" for reason in advice.reasons)
     yield ""
     yield from (f"{name}={value}" for name, value in advice.settings.items())

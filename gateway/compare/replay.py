@@ -54,6 +54,10 @@ class Tally:
     output_tokens: int = 0
     wall_s: float = 0
 
+    @property
+    def answered_nobody(self) -> bool:
+        return all(outcome.answer is None for outcome in self.outcomes.values())
+
 
 class _Reply(NamedTuple):
     # 0: there was none.
@@ -87,6 +91,8 @@ class Replay:
             for round_ in rest:
                 tallies.append(Tally(round_.size))
                 await self._play(round_.batches, tallies[-1])
+                if tallies[-1].answered_nobody:
+                    break
             return tallies
         finally:
             await self._client.close()
@@ -99,7 +105,7 @@ class Replay:
         hopeless = reply.status != 200 and self._fault(reply) in (Fault.SHARED, Fault.BILLING)
         if not hopeless:
             await self._play(round_.batches[1:], tally)
-        if all(outcome.answer is None for outcome in tally.outcomes.values()):
+        if tally.answered_nobody:
             line = self._plan.samples[0].line
             raise UpstreamFailure(f"no request was answered. Line {line}: {self._error(reply)}")
         return tally

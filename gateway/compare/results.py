@@ -12,6 +12,8 @@ from gateway.formats.base import SHORT_TOKENS
 from gateway.settings import PREFIX
 
 _MAX_FALLBACK_RATE = 0.1
+# Of requests that were answered in the first round, and in a later one not even alone.
+_MAX_FAILURE_RATE = 0.1
 # Below this, unmerged answers differ so often that harm from merging would not show.
 _MIN_RUN_TO_RUN_AGREEMENT = 0.5
 _AMPLE_SAMPLE = 100
@@ -124,6 +126,8 @@ def recommend(plan: Plan, rows: Sequence[Row], margin_points: float) -> Recommen
     alone, again, *merged = rows
     native = plan.form.mode == "native"
     off = {f"{PREFIX}MAX_BATCH_SIZE": "1"} if native else {f"{PREFIX}COMPOSITE": "off"}
+    if trouble := _outage(plan, alone, again):
+        return Recommendation(False, {}, [trouble])
     usual = again.agreement or 0
     if usual < _MIN_RUN_TO_RUN_AGREEMENT:
         reason = (
@@ -131,9 +135,15 @@ def recommend(plan: Plan, rows: Sequence[Row], margin_points: float) -> Recommen
             "of merging cannot be judged. Try temperature 0, or answers from a fixed set."
         )
         return Recommendation(False, off, [reason])
-    safe, reasons = [], []
+    safe: list[Row] = []
+    reasons = []
     # The gateway also sends calls smaller than its cap, so no size counts after one that failed.
     for row in merged:
+        if trouble := _outage(plan, alone, row):
+            reasons.append(trouble)
+            if not safe:
+                return Recommendation(False, {}, reasons)
+            break
         if objection := _objection(row, usual, margin_points):
             reasons.append(objection)
             break
@@ -159,6 +169,17 @@ def recommend(plan: Plan, rows: Sequence[Row], margin_points: float) -> Recommen
         )
     settings = {f"{PREFIX}COMPOSITE": "auto", f"{PREFIX}COMPOSITE_MAX_SIZE": str(best.size)}
     return Recommendation(True, settings, reasons)
+
+
+def _outage(plan: Plan, alone: Row, row: Row) -> str | None:
+    """A spent quota or an upstream that went down says nothing about merging."""
+    lost = row.failures.keys() - alone.failures.keys()
+    if len(lost) <= _MAX_FAILURE_RATE * (len(plan.samples) - len(alone.failures)):
+        return None
+    return (
+        f'In the round "{row.name}", {len(lost)} requests that had been answered before failed '
+        "even alone, so it cannot be judged. Run it again when the upstream is answering."
+    )
 
 
 def _objection(row: Row, usual: float, margin_points: float) -> str | None:

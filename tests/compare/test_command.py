@@ -152,6 +152,20 @@ async def test_a_wrong_key_costs_one_call_and_is_not_shown(compare, upstream):
     assert "HTTP 401 bad key <key>" in result.err
 
 
+@pytest.mark.parametrize(("paid_calls", "calls"), [(16, 32), (20, 52), (32, 52)])
+async def test_a_quota_that_runs_out_is_not_blamed_on_merging(compare, upstream, paid_calls, calls):
+    def script(body):
+        spent = len(upstream.calls) > paid_calls
+        return web.Response(status=429, text="insufficient_quota") if spent else None
+
+    upstream.script = script
+    result = await compare(LINES, *PLAIN)
+    assert "Recommendation: none." in result.out
+    assert "failed even alone" in result.out
+    assert "BATCHGATE_" not in result.out
+    assert len(upstream.calls) == calls
+
+
 async def test_an_upstream_that_is_down_is_reported(compare, upstream):
     await upstream.server.close()
     result = await compare(LINES, *PLAIN)
