@@ -16,6 +16,7 @@ from gateway.upstream.profiles import Profile
 # The fields that every chunk repeats, whoever it is for.
 _ENVELOPE = frozenset(("object", "created", "model", "system_fingerprint"))
 _NO_USAGE = b',"usage":null'
+_MAX_HELD_BYTES = 4 * 2**20
 
 
 @dataclass(slots=True)
@@ -27,7 +28,11 @@ class _Member:
 
 
 class CompletionDemux:
-    """`running`: each chunk has its choice's usage so far. `hide_running`: no caller asked."""
+    """`running`: each chunk has its choice's usage so far. `hide_running`: no caller asked.
+
+    `wary`: the server may join the prompts or number every choice 0, so what seems to be the first
+    member's is held until a second prompt's index shows.
+    """
 
     def __init__(
         self,
@@ -37,6 +42,7 @@ class CompletionDemux:
         *,
         running: bool,
         hide_running: bool,
+        wary: bool,
     ) -> None:
         self._seating, self._profile = seating, profile
         self._running, self._hide_running = running, hide_running
@@ -52,6 +58,9 @@ class CompletionDemux:
         self._final_usage: dict[int, Json] = {}
         self._total: Json | None = None
         self._envelope = b""
+        self._tells_apart = not wary
+        self._held: list[Piece] = []
+        self._held_bytes = 0
         self._done = False
         self._fault: SplitError | None = None
 
@@ -61,7 +70,7 @@ class CompletionDemux:
             try:
                 for event in self._reader.feed(chunk):
                     if not self._done:
-                        pieces += self._on_event(event)
+                        pieces += self._once_sure(self._on_event(event))
             except SplitError as fault:
                 self._fault = fault
         # What came before a fault is delivered first, however the bytes happened to be cut.
@@ -75,7 +84,17 @@ class CompletionDemux:
         if self._done and any(member.open_choices for member in self._members):
             # A server that takes only a list's first prompt must count as one that refuses lists.
             raise SplitError("the stream is over, but not all of its choices are")
-        return self._close_finished(b"")
+        return self._once_sure(self._close_finished(b""))
+
+    def _once_sure(self, pieces: list[Piece]) -> list[Piece]:
+        self._held += pieces
+        if self._tells_apart:
+            pieces, self._held = self._held, []
+            return pieces
+        self._held_bytes += sum(len(piece.data) for piece in pieces)
+        if self._held_bytes > _MAX_HELD_BYTES:
+            raise SplitError("the stream has only the first prompt's choices")
+        return []
 
     def _on_event(self, event: Event) -> list[Piece]:
         if event.name == b"ping":
@@ -135,6 +154,7 @@ class CompletionDemux:
         for row in rows:
             index = take_index(row, "index", seating.choice_count)
             number = seating.owners[index // seating.n]
+            self._tells_apart |= index >= seating.n
             if slices.is_filled(row.get("text")):
                 if self._finished[index]:
                     raise SplitError("a choice goes on after its end")

@@ -88,12 +88,15 @@ class Completions(Format):
     def merge(
         self, jobs: Sequence[Job], tenants: Sequence[str], profile: Profile, *, plain: bool = False
     ) -> Merged:
-        return MergedPrompts(jobs, profile, plain=plain)
+        # Holding a stream back delays it, which is worth it only to keep tenants' texts apart.
+        wary = profile.kind == "generic" and len(set(tenants)) > 1
+        return MergedPrompts(jobs, profile, plain=plain, wary=wary)
 
 
 class MergedPrompts(MergedChoices):
-    def __init__(self, jobs: Sequence[Job], profile: Profile, *, plain: bool) -> None:
+    def __init__(self, jobs: Sequence[Job], profile: Profile, *, plain: bool, wary: bool) -> None:
         super().__init__(jobs, profile, _limit(jobs[0].shared))
+        self._wary = wary
         self._wants_usage = [bool(job.extra) for job in jobs]
         body = {**self._shared, "prompt": [item for job in jobs for item in job.items]}
         options = body.get("stream_options") or {}
@@ -118,6 +121,7 @@ class MergedPrompts(MergedChoices):
             self._wants_usage,
             running=self._asked_running or self._added_running,
             hide_running=self._added_running,
+            wary=self._wary,
         )
 
     def plain(self, status: int, error: bytes) -> bool:
