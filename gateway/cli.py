@@ -25,6 +25,7 @@ from gateway.settings import (
     SettingError,
     Settings,
     add_flags,
+    did_you_mean,
     load_settings,
     unknown_variables,
 )
@@ -81,7 +82,15 @@ def _parser(command: str) -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     command = words.pop(0) if words and words[0] in _COMMANDS else "serve"
-    args = _parser(command).parse_args(words)
+    parser = _parser(command)
+    args, unknown = parser.parse_known_args(words)
+    if unknown:
+        # What follows a mistyped flag may be a secret.
+        name = unknown[0].partition("=")[0]
+        flags = re.findall(r"--[a-z-]+", parser.format_help())
+        hint = did_you_mean(name, [*flags, *_COMMANDS])
+        shown = repr(name) if name.startswith("-") or hint else "an argument (not shown)"
+        parser.error(f"{shown} is not a flag or command{hint}")
     try:
         if command == "keygen":
             return _keygen(args.tenant)

@@ -22,6 +22,7 @@ from gateway.settings import (
     read_secret,
     read_text,
 )
+from gateway.upstream import query
 from gateway.upstream.profiles import Profile, profile_for
 from gateway.values import Kind, number, one_of, whole
 
@@ -67,6 +68,10 @@ class Upstream:
     @property
     def profile(self) -> Profile:
         return profile_for(self.kind, urlsplit(self.url).hostname or "")
+
+    @property
+    def holds_key(self) -> bool:
+        return bool(self.api_key) or query.holds_key(self.url)
 
     @property
     def shown_url(self) -> str:
@@ -167,7 +172,7 @@ def load_config(settings: Settings, environ: Mapping[str, str]) -> Config:
     config = Config({}, {DEFAULT: default})
     if settings.config:
         config = _File(settings.config, environ).read(default)
-    holds_key = any(upstream.api_key for upstream in config.upstreams.values())
+    holds_key = any(upstream.holds_key for upstream in config.upstreams.values())
     guarded = config.has_keys or settings.listen.is_loopback or settings.allow_anonymous
     if holds_key and not guarded:
         raise SettingError(

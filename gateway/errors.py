@@ -1,5 +1,6 @@
 """The gateway's own errors, and the shapes in which each API's clients expect them."""
 
+from collections.abc import Sequence
 from enum import Enum
 
 import orjson
@@ -33,17 +34,25 @@ class Code(Enum):
 
 
 class GatewayError(Exception):
-    def __init__(self, code: Code, message: str = "", *, status: int = 0) -> None:
+    def __init__(
+        self,
+        code: Code,
+        message: str = "",
+        *,
+        status: int = 0,
+        advice: Sequence[tuple[str, str]] = (),
+    ) -> None:
+        """`advice` is the upstream's headers about trying again."""
         super().__init__(message or code.message)
-        self.code = code
+        self.code, self.advice = code, advice
         self.status = status or code.status
 
     @property
     def headers(self) -> list[tuple[str, str]]:
-        headers = [("Content-Type", "application/json")]
+        headers = [("Content-Type", "application/json"), *self.advice]
         if self.code in (Code.queue_full, Code.queue_timeout):
             headers.append(("Retry-After", "1"))
-        elif self.status < 500:
+        elif self.status < 500 and self.status != 429 and not self.advice:
             headers.append(("X-Should-Retry", "false"))
         return headers
 

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
@@ -22,7 +23,7 @@ BATCH_SIZES = whole(1, 4096)
 WAITS_MS = number(0, 600_000)
 
 # What Kubernetes injects for a Service named batchgate or batchgate-something.
-_SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)\w*)?)")
+_SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)\w*)")
 
 
 class SettingError(Exception):
@@ -195,7 +196,19 @@ def load_settings(environ: Mapping[str, str], flags: Mapping[str, Any] | None = 
             f"{PREFIX}UPSTREAM_URL is not set: it must be {values.HTTP_URL.allowed}, "
             "such as https://api.openai.com/v1"
         )
+    _require_certificates(settings, environ)
     return settings
+
+
+def _require_certificates(settings: Settings, environ: Mapping[str, str]) -> None:
+    """OpenSSL ignores a missing file, and every connection then fails."""
+    options = settings.redis_url.options if settings.redis_url else {}
+    paths = {f"{PREFIX}REDIS_URL: {name}": options[name] for name in options if name[:4] == "ssl_"}
+    if settings.upstream_url.lower().startswith("https"):
+        paths["SSL_CERT_FILE"] = environ.get("SSL_CERT_FILE", "")
+    for name, path in paths.items():
+        if path and not os.access(path, os.R_OK):
+            raise SettingError(f"{name}={path!r} is not allowed: it must be a readable file")
 
 
 def _parse(setting: Definition, text: str) -> Any:
@@ -258,6 +271,7 @@ def unknown_variables(environ: Mapping[str, str], named: Collection[str] = ()) -
         and name not in known
         and name.removesuffix("_FILE") not in named
         and not _SERVICE_LINK.fullmatch(name)
+        and not (name.endswith("_PORT") and "://" in environ[name])
     ]
 
 

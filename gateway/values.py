@@ -70,12 +70,19 @@ def _boolean(text: str) -> bool:
 def _address(text: str) -> Address:
     host, colon, port = text.rpartition(":")
     _require(colon and port.isdecimal() and int(port) < 2**16 and "/" not in host)
-    return Address(host.strip("[]") or "0.0.0.0", int(port))
+    return Address(_host(host.strip("[]") or "0.0.0.0"), int(port))
+
+
+def _host(name: str) -> str:
+    # As a resolver will. Its UnicodeError is a ValueError.
+    name.encode("idna")
+    return name
 
 
 def _http_url(text: str) -> str:
     parts = urlsplit(text)
     _require(parts.scheme in ("http", "https") and parts.hostname and parts.port != 0)
+    _host(parts.hostname or "")
     _require(parts.username is None and not parts.fragment and _is_token(text))
     return text
 

@@ -1,5 +1,6 @@
 import aiohttp
 import pytest
+import structlog
 import uvloop
 from hypothesis import HealthCheck, settings
 
@@ -52,7 +53,26 @@ async def queue(request, tmp_path):
 
 
 @pytest.fixture
-async def launch(upstream, http, tmp_path):
+def surprises():
+    """Events logged with a traceback. The gateway recovers from its own bugs, which hides them.
+
+    A test that causes one on purpose clears the list.
+    """
+    events, before = [], structlog.get_config()["processors"]
+
+    def note(logger, level, event):
+        if event.get("exc_info"):
+            events.append(event["event"])
+        return event
+
+    structlog.configure(processors=[note, *before])
+    yield events
+    structlog.configure(processors=before)
+    assert not events
+
+
+@pytest.fixture
+async def launch(upstream, http, tmp_path, surprises):
     """Starts a replica in front of `upstream`. `config` is the text of its TOML file."""
     replicas = []
 

@@ -71,8 +71,11 @@ class _Record:
         if self.balance == _MAX_BALANCE:
             self.pause_ms = 0
         elif self.balance <= _LOSING_BALANCE:
-            self.pause_ms = min(2 * self.pause_ms or _FIRST_PAUSE_MS, _MAX_PAUSE_MS)
-            self.paused_until_ms = now_ms + self.pause_ms
+            self.pause(now_ms)
+
+    def pause(self, now_ms: float) -> None:
+        self.pause_ms = min(2 * self.pause_ms or _FIRST_PAUSE_MS, _MAX_PAUSE_MS)
+        self.paused_until_ms = now_ms + self.pause_ms
 
 
 class Advisor:
@@ -99,10 +102,7 @@ class Advisor:
         now_ms: float,
     ) -> None:
         """Note how one request was answered. `batch_size` is that of the first call it was in."""
-        record = self._records[key] = self._records.get(key) or _Record()
-        self._records.move_to_end(key)
-        if len(self._records) > MAX_PROMPTS:
-            self._records.popitem(last=False)
+        record = self._record(key)
         if output_tokens is not None:
             record.add_length(output_tokens, now_ms)
         merged = batch_size > 1
@@ -112,3 +112,16 @@ class Advisor:
         # Calls that were already under way when a pause began must not lengthen it.
         if merged and record.paused_until_ms is None:
             record.add_merge(batch_size, fell_back, now_ms)
+
+    def observe_break(self, key: str, now_ms: float) -> None:
+        """A merged stream broke off. Unlike a fallback, that failed its caller."""
+        record = self._record(key)
+        if record.paused_until_ms is None:
+            record.pause(now_ms)
+
+    def _record(self, key: str) -> _Record:
+        record = self._records[key] = self._records.get(key) or _Record()
+        self._records.move_to_end(key)
+        if len(self._records) > MAX_PROMPTS:
+            self._records.popitem(last=False)
+        return record

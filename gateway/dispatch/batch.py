@@ -17,6 +17,7 @@ from gateway.dispatch.lessons import Evidence
 from gateway.dispatch.member import Member
 from gateway.dispatch.request import Reply, Waiter
 from gateway.errors import Code, GatewayError
+from gateway.scheduling.controller import Sample
 from gateway.scheduling.model import Grant, now_ms
 from gateway.upstream.signals import Fault
 
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 # When an upstream says that it is down or overloaded, this many lone failures confirm it.
-_OUTAGE_STATUSES = (502, 503, 504, 529)
 _OUTAGE_PROBES = 3
 # Below this size, bisecting to the end costs hardly more than testing members one by one.
 _WORTH_PROBING = 8
@@ -52,6 +52,7 @@ class Batch:
     ) -> None:
         self.outlet, self.grant, self.family, self.id = outlet, grant, family, grant.id
         self.evidence = Evidence()
+        self.sample: Sample | None = None
         self._members = {member.waiter: member for member in members}
         self._began_ms = now_ms()
         self._reason = grant.reason
@@ -86,6 +87,7 @@ class Batch:
         reply.mode = self.family.form.mode if size > 1 else "direct"
         reply.reason, reply.batch_id, reply.batch_size = self._reason, self.id, size
         reply.first_size, reply.call_ms = len(self._members), now_ms() - self._began_ms
+        reply.sample = self.sample
         self.outlet.deliver(member.waiter, reply)
 
     async def _run(self) -> None:
@@ -146,7 +148,8 @@ class Batch:
             if len(members) > 1 and len(self.evidence.accepted) > accepted:
                 self.family.lesson.learn_plain(now_ms())
             await self._mend(members, again)
-        elif failure.fault is None:
+        elif failure.fault is None or members[0].job.stream:
+            # Bisecting would make each level of streams wait for the one before to end.
             await _together(self._call([member]) for member in members)
         elif failure.fault is Fault.SERVER:
             await self._probe([members], failure)
@@ -182,8 +185,8 @@ class Batch:
         order = [member for row in zip_longest(*by_tenant.values()) for member in row if member]
         tried = 0
         while waiting := _open(order):
-            if failure.status in _OUTAGE_STATUSES and tried >= _OUTAGE_PROBES:
-                self._fail(waiting, GatewayError(Code.upstream_error, status=failure.status))
+            if failure.outage and tried >= _OUTAGE_PROBES:
+                self._fail(waiting, failure.outage)
                 return
             probes = waiting[: tried + 1]
             await _together(self._call([member]) for member in probes)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import structlog
 
 from gateway.dispatch.faults import (
+    FAILED_TOKENS,
     MAX_SHARED_ERROR_BYTES,
     Failure,
     quotes_any,
@@ -25,11 +26,17 @@ from gateway.formats.base import Merged, Piece, SplitError
 from gateway.formats.usage import apportion
 from gateway.scheduling.controller import Sample
 from gateway.scheduling.model import Feedback, Grant, Pace, now_ms
-from gateway.upstream.client import Answer
-from gateway.upstream.headers import Header, for_rebuilt_body, offering_readable_encodings
+from gateway.upstream.client import Answer, was_dropped
+from gateway.upstream.headers import (
+    Header,
+    for_rebuilt_body,
+    offering_readable_encodings,
+    portable,
+    retry_advice,
+)
 from gateway.upstream.meter import Meter
 from gateway.upstream.pacing import DEFAULT_PAUSE_MS, pace_after_429, reported_pace
-from gateway.upstream.signals import Fault, classify, is_about_bulk, retry_after_ms
+from gateway.upstream.signals import OUTAGE_STATUSES, Fault, classify, retry_after_ms
 
 if TYPE_CHECKING:
     from gateway.dispatch.batch import Batch
@@ -53,7 +60,7 @@ class Call:
         self._pace: Pace | None = None
         # Real tokens by flow. None leaves the estimate standing.
         self._used: Counter[str] | None = None
-        self.succeeded = False
+        self.succeeded = self._answered = False
         self._record = self._outlet.calls.of_batch(batch.id, batch.family, members)
 
     async def make(self) -> Failure | None:
@@ -66,6 +73,11 @@ class Call:
         except GatewayError as error:
             log.warning("call_failed", batch_id=self._batch.id, error=error.code.name)
             self._record.failed(error)
+            if error.code is Code.upstream_unreachable and not self._answered:
+                self._refund()
+                if len(self._members) > 1 and self._family.form.repeatable and was_dropped(error):
+                    # One item may be what brings the connection down.
+                    return Failure(Fault.SERVER, outage=error)
             self._tell_all(Reply.of(error))
             return None
         finally:
@@ -81,11 +93,23 @@ class Call:
             used = Counter({grant.members[0].flow.id: used.total()})
         tuning = None
         if first and self.succeeded and family.tuned:
-            controller = family.lesson.controller
-            controller.observe(Sample(grant, self._size.items, self._began_ms, now_ms()))
+            controller, now = family.lesson.controller, now_ms()
+            self._batch.sample = Sample.of(grant, self._size.items, now - self._began_ms)
+            controller.observe(self._batch.sample, now)
             tuning = controller.tuning
         answered = len(self._members) if self.succeeded and family.tuned else 0
         self._outlet.scheduler.release(grant, Feedback(used, answered, tuning, self._pace))
+
+    def _saw_head(self, answer: Answer) -> None:
+        self._answered, self._record.status = True, answer.status
+        if answer.status >= 300:
+            self._refund()
+
+    def _refund(self) -> None:
+        """Otherwise one oversized request would use up everyone's quota by being refused."""
+        self._used = Counter()
+        for member in self._members:
+            self._used[member.waiter.flow.id] += min(member.job.tokens, FAILED_TOKENS)
 
     def _succeed(self, answer: Answer) -> None:
         self.succeeded = True
@@ -116,9 +140,10 @@ class Call:
         repeat = self._family.form.repeatable
         headers = self._record.sending(headers, body)
         answer = await self._outlet.client.send("POST", route.url, headers, body, repeat=repeat)
-        self._record.status = answer.status
+        self._saw_head(answer)
         try:
-            reply = Reply(answer.status, answer.relayed_headers)
+            relayed = answer.relayed_headers
+            reply = Reply(answer.status, portable(relayed) if waiter.guest else relayed)
             if answer.status == 200 and waiter.relayed:
                 await self._hand_over(member, answer, reply)
                 return
@@ -179,7 +204,7 @@ class Call:
         answer = await self._outlet.client.send(
             "POST", url, headers, merged.body, repeat=family.form.repeatable
         )
-        self._record.status = answer.status
+        self._saw_head(answer)
         try:
             if answer.status != 200:
                 return self._refused(answer, merged, await answer.read_some(MAX_SHARED_ERROR_BYTES))
@@ -257,21 +282,23 @@ class Call:
             and fault in (Fault.CONTENT, Fault.SERVER)
             and merged.plain(status, error)
         ):
-            return Failure(fault, status, try_plain=True)
+            return Failure(fault, try_plain=True)
         evidence = self._batch.evidence
         # An upstream too old for the batch route says so in the words of a shared error.
         if status < 300 or (merged.path_suffix and status in (404, 405, 501)):
             evidence.refused.append(self._size)
             return Failure(None)
+        unquoted = GatewayError(
+            Code.upstream_error, status=status, advice=retry_advice(answer.headers.items())
+        )
         if fault in (Fault.CONTENT, Fault.SERVER):
-            evidence.refused.append(self._size)
-            evidence.about_bulk |= is_about_bulk(status, error)
-            return Failure(fault, status)
+            evidence.note_refusal(self._size, status, error)
+            return Failure(fault, outage=unquoted if status in OUTAGE_STATUSES else None)
         reply = Reply(status, for_rebuilt_body(answer.relayed_headers), error)
         if quotes_any(error, (item for member in self._members for item in member.job.items)):
             if fault is not Fault.RATE:
-                return Failure(Fault.CONTENT, status)
-            reply = Reply.of(GatewayError(Code.upstream_error, status=status))
+                return Failure(Fault.CONTENT)
+            reply = Reply.of(unquoted)
         tell_sdks_not_to_retry(reply, fault)
         if fault is Fault.RATE:
             self._put_off(answer, reply)

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import AsyncIterator
 
-from gateway.dispatch.faults import tell_sdks_not_to_retry
+from gateway.dispatch.faults import FAILED_TOKENS, tell_sdks_not_to_retry
 from gateway.dispatch.outlet import Outlet
 from gateway.dispatch.request import Reply, Request
 from gateway.dispatch.streams import Relay
-from gateway.errors import GatewayError
+from gateway.errors import Code, GatewayError
 from gateway.formats.base import Json
 from gateway.formats.items import output_limit
 from gateway.scheduling.model import Feedback, Grant, now_ms
@@ -47,9 +47,10 @@ async def pass_through(
     """Raises GatewayError. The reply's stream, if it has one, holds the slot until it is closed."""
     reply, noise = Reply(0, reason=reason), request.noise
     grant: Grant | None = None
+    tokens = 0
     if outlet.is_limited(request.terms):
-        began_ms = now_ms()
-        grant = await outlet.turn(request.terms, estimate(request, body))
+        began_ms, tokens = now_ms(), estimate(request, body)
+        grant = await outlet.turn(request.terms, tokens)
         reply.queue_ms = now_ms() - began_ms
     if grant or request.buffered:
         noise = offering_readable_encodings(noise)
@@ -59,8 +60,10 @@ async def pass_through(
     def finish(meter: Meter) -> None:
         reply.input_tokens, reply.output_tokens = given, made = meter.tokens
         if grant:
-            used = None if given is None else {flow: given + made}
-            outlet.scheduler.release(grant, Feedback({flow: 0} if reply.status == 429 else used))
+            used = tokens if given is None else given + made
+            if given is None and reply.status >= 300:
+                used = 0 if reply.status == 429 else min(tokens, FAILED_TOKENS)
+            outlet.scheduler.release(grant, Feedback({flow: used}))
             outlet.scheduler.close(grant)
         record.tokens = [(given, made)]
         record.end()
@@ -87,6 +90,8 @@ async def pass_through(
         return reply
     except GatewayError as error:
         record.failed(error)
+        if answer is None and error.code is Code.upstream_unreachable:
+            tokens = min(tokens, FAILED_TOKENS)
         raise
     finally:
         if not reply.stream:

@@ -6,9 +6,12 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gateway.dispatch.request import Reply
+from gateway.errors import GatewayError
 from gateway.upstream.signals import Fault
 
 MAX_SHARED_ERROR_BYTES = 2**16
+# What a failed request is charged at most. Nothing would let a flood of them keep its turn.
+FAILED_TOKENS = 64
 
 _NOT_WORD = re.compile(r"\\[nrt]|[\W_]+")
 _SHORTEST_QUOTE, _QUOTE_LENGTH = 5, 16
@@ -19,9 +22,10 @@ class Failure(NamedTuple):
 
     # None: it got a reply, but not one that answers these members.
     fault: Fault | None
-    status: int = 0
     # It would do without what is optional in it.
     try_plain: bool = False
+    # What to tell members who are given no call of their own, because it is an outage.
+    outage: GatewayError | None = None
 
 
 def tell_sdks_not_to_retry(reply: Reply, fault: Fault) -> None:

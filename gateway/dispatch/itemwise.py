@@ -26,15 +26,17 @@ _JSON: list[Header] = [("Content-Type", "application/json")]
 def is_over_cap(outlet: Outlet, family: Family, job: Job, body_bytes: int) -> bool:
     """Whether the upstream would refuse this list for its size."""
     items, profile, lesson = len(job.items), outlet.profile, family.lesson
-    if items == 1 or job.reply_bytes > _MOST_ASSEMBLED_BYTES:
+    # Before any reply has been seen, the estimate can be several times too high.
+    if items == 1 or (items * lesson.row_bytes or job.reply_bytes // 4) > _MOST_ASSEMBLED_BYTES:
         return False
+    # The estimate for text errs high by a quarter.
+    tokens = job.tokens if job.variant == "tokens" else job.tokens * 3 // 4
     return (
         items > (profile.max_items or items)
         # An upstream that takes no list at all would not take the pieces either.
-        or (items >= (lesson.refused_items or items + 1) and lesson.max_items != 1)
+        or 1 < (lesson.max_items or 0) < items
         or body_bytes > (profile.max_bytes or body_bytes)
-        # The estimate errs high by a quarter.
-        or job.tokens * 3 // 4 > (profile.max_tokens or job.tokens)
+        or tokens > (profile.max_tokens or tokens)
     )
 
 
@@ -115,7 +117,7 @@ class ListRequest:
     async def _cut_up(self) -> tuple[Reply, Sheet | None]:
         """All or nothing: the first piece that fails answers for the whole."""
         cuts, replies, sheets = self._cuts(), [], []
-        at_once = min(_PIECES_AT_ONCE, self._request.terms.max_queued)
+        at_once, held_bytes = min(_PIECES_AT_ONCE, self._request.terms.max_queued), 0
         for first in range(0, len(cuts), at_once):
             pieces = [self._fetch_whole(*self._piece(cut)) for cut in cuts[first : first + at_once]]
             for result in await asyncio.gather(*pieces, return_exceptions=True):
@@ -124,7 +126,8 @@ class ListRequest:
                 reply, sheet = result
                 if reply.status != 200:
                     return reply, None
-                if sheet is None:
+                held_bytes += len(reply.body)
+                if sheet is None or held_bytes > _MOST_ASSEMBLED_BYTES:
                     return await self._fetch_whole(self._request, self._job)
                 reply.body = b""
                 replies.append(reply)

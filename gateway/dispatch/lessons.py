@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gateway.scheduling.controller import Controller
+from gateway.upstream.signals import OUTAGE_STATUSES, is_about_bulk
 
 # After this, the upstream is tried again: it may have been upgraded.
 MEMORY_MS = 300_000
+# What server errors teach lasts this long at first, and four times as long each time after.
+DOUBTFUL_MEMORY_MS = 5000
 
 
 class Size(NamedTuple):
@@ -22,6 +25,14 @@ class Evidence:
     accepted: list[Size] = field(default_factory=list)
     # The refusals spoke of tokens or bytes.
     about_bulk: bool = False
+    # Some were server errors, which may as well have been chance.
+    doubtful: bool = False
+
+    def note_refusal(self, size: Size, status: int, body: bytes) -> None:
+        if status not in (*OUTAGE_STATUSES, 408, 409):
+            self.refused.append(size)
+            self.about_bulk |= is_about_bulk(status, body)
+            self.doubtful |= status >= 500
 
 
 @dataclass(slots=True, eq=False)
@@ -31,8 +42,6 @@ class Lesson:
     controller: Controller
     max_items: int | None = None
     max_tokens: int | None = None
-    # The fewest items that were refused for their number.
-    refused_items: int | None = None
     # Leave out what is optional in a merged call.
     plain: bool = False
     # The size of one item's result, as seen.
@@ -41,10 +50,11 @@ class Lesson:
     edition: int = 0
     until_ms: float | None = None
     _strikes: int = 0
+    _doubtful_ms: float = DOUBTFUL_MEMORY_MS
 
     def expire(self, now_ms: float) -> None:
         if self.until_ms is not None and now_ms >= self.until_ms:
-            self.max_items = self.max_tokens = self.refused_items = self.until_ms = None
+            self.max_items = self.max_tokens = self.until_ms = None
             self.plain = False
             self.edition += 1
 
@@ -65,6 +75,8 @@ class Lesson:
         """
         if not evidence.refused:
             self._strikes = 0
+            if self.until_ms is None:
+                self._doubtful_ms = DOUBTFUL_MEMORY_MS
             return
         measure = 1 if evidence.about_bulk else 0
         accepted = max(size[measure] for size in evidence.accepted)
@@ -76,9 +88,10 @@ class Lesson:
         if evidence.about_bulk:
             self.max_tokens = accepted
         else:
-            self.max_items, self.refused_items = accepted, refused
-        self._learned(now_ms)
+            self.max_items = accepted
+        self._learned(now_ms, self._doubtful_ms if evidence.doubtful else MEMORY_MS)
+        self._doubtful_ms = min(4 * self._doubtful_ms, MEMORY_MS)
 
-    def _learned(self, now_ms: float) -> None:
-        self.until_ms = now_ms + MEMORY_MS
+    def _learned(self, now_ms: float, memory_ms: float = MEMORY_MS) -> None:
+        self.until_ms = now_ms + memory_ms
         self.edition += 1

@@ -28,7 +28,7 @@ from gateway.telemetry.calls import Calls
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.traces import with_trace, without_trace
 from gateway.upstream.client import Client
-from gateway.upstream.headers import for_rebuilt_body, inflate
+from gateway.upstream.headers import for_rebuilt_body, inflate, retry_advice
 
 log = structlog.get_logger()
 
@@ -66,6 +66,8 @@ class Outlet:
         self._deadlines = Deadlines(self.scheduler.expire)
         # The latest 429 of each scope, and when its pause ends.
         self._refusals: dict[str, tuple[Reply, float]] = {}
+        # The last batch of another replica's that was learned from.
+        self._sampled = ""
         self._loop = asyncio.get_running_loop()
 
     def reconfigure(self, upstream: Upstream) -> None:
@@ -117,7 +119,8 @@ class Outlet:
         flow = Flow(f"{min(member.waiter.flow.priority for member in members)}{_OWN_TENANT}")
         tokens = family.rules.base_tokens + sum(member.job.tokens for member in members)
         waiter = Waiter(ticket_group(_OWN_TENANT, family.rules.scope), flow, 1, tokens, now_ms())
-        return await self._ticket(waiter, self.settings.queue_timeout_ms)
+        usual_ms, terms = self.settings.queue_timeout_ms, (m.waiter.terms for m in members)
+        return await self._ticket(waiter, max(t.timeout_ms if t else usual_ms for t in terms))
 
     async def _ticket(self, waiter: Waiter, timeout_ms: float) -> Grant:
         outcome: Grant | Reply = await self._wait(waiter, timeout_ms)
@@ -193,7 +196,8 @@ class Outlet:
         """Keep a 429 for whoever times out behind it, unless it is this caller's own business."""
         body = inflate(reply.body, reply.header("content-encoding"), MAX_SHARED_ERROR_BYTES)
         if body is None or (waiter.job and quotes_any(body, waiter.job.items)):
-            shared = Reply.of(GatewayError(Code.upstream_error, status=reply.status))
+            advice = retry_advice(reply.headers)
+            shared = Reply.of(GatewayError(Code.upstream_error, status=reply.status, advice=advice))
         else:
             shared = Reply(reply.status, for_rebuilt_body(reply.headers), body, error=reply.error)
         remember(self._refusals, waiter.group.rules.scope, (shared, paused_until_ms))
@@ -246,8 +250,12 @@ class Outlet:
             reply = msgspec.convert(outcome, Reply)
         except msgspec.ValidationError:
             self.lost(entry)
-        else:
-            self.deliver(self._dequeue(entry), reply)
+            return
+        # A batch's outcomes come together.
+        if reply.sample and reply.batch_id != self._sampled and isinstance(entry.group, Family):
+            self._sampled = reply.batch_id
+            entry.group.lesson.controller.observe(reply.sample, now_ms())
+        self.deliver(self._dequeue(entry), reply)
 
     def lost(self, entry: Entry) -> None:
         waiter = self._dequeue(entry)

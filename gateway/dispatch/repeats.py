@@ -15,8 +15,16 @@ def is_repeatable(body: Json) -> bool:
     temperature = body.get("temperature")
     # A stored completion is fetched later by its id, and a search finds new things.
     stateful = any(body.get(name) for name in ("stream", "store", "container"))
-    searches = "web_search_options" in body
+    searches = "web_search_options" in body or "mcp_servers" in body or _has_server_tool(body)
     return type(temperature) in (int, float) and temperature == 0 and not (stateful or searches)
+
+
+def _has_server_tool(body: Json) -> bool:
+    tools = body.get("tools")
+    kinds = (
+        (tool.get("type") for tool in tools if type(tool) is dict) if type(tools) is list else ()
+    )
+    return any(kind not in (None, "function", "custom") for kind in kinds)
 
 
 def keepable(reply: Reply) -> Kept | None:

@@ -14,9 +14,11 @@ from yarl import URL
 from gateway.config import DEFAULT, Upstream
 from gateway.errors import Code, GatewayError
 from gateway.formats.base import Job, Json
+from gateway.scheduling.controller import Sample
 from gateway.scheduling.model import Entry, Flow
+from gateway.upstream import query
 from gateway.upstream.client import join_url
-from gateway.upstream.headers import PAYER_HEADERS, Header, credential_header
+from gateway.upstream.headers import Header, credential_header, may_name_payer
 
 
 class Digest(NamedTuple):
@@ -63,12 +65,14 @@ def make_route(
 ) -> Route:
     """A held key replaces the caller's own, which goes to the default upstream only."""
     credentials = own_credentials if upstream.name == DEFAULT else ()
+    if upstream.holds_key or upstream.name != DEFAULT:
+        target = query.without_keys(target)
     if upstream.api_key:
         credentials = [credential_header(upstream.profile, upstream.api_key)]
     url, sent = join_url(upstream.url, target), (*headers, *credentials)
     # The sort is stable, so a repeated header keeps the order of its values.
     named = sorted(((name.lower(), value) for name, value in sent), key=itemgetter(0))
-    paying = [header for header in named if header[0] in PAYER_HEADERS]
+    paying = [header for header in named if may_name_payer(header[0])], query.keys_in(target)
     identity = hashlib.blake2b(ascii((str(url), named)).encode(), key=fleet_key, person=b"route")
     payer = hashlib.blake2b(ascii(paying).encode(), key=fleet_key, person=b"payer")
     return Route(url, sent, identity, payer)
@@ -140,14 +144,16 @@ class Reply(msgspec.Struct, array_like=True):
     retry_ms: float | None = None
     # A Stream, for a caller on this replica.
     stream: Any = None
+    # What its call showed of the upstream, for the origin's controller.
+    sample: Sample | None = None
 
     @classmethod
     def of(cls, error: GatewayError) -> "Reply":
-        return cls(error.status, body=str(error).encode(), error=error.code.name)
+        return cls(error.status, error.advice, str(error).encode(), error=error.code.name)
 
     def as_error(self) -> GatewayError:
         code = Code.__members__.get(self.error, Code.upstream_error)
-        return GatewayError(code, self.body.decode(), status=self.status)
+        return GatewayError(code, self.body.decode(), status=self.status, advice=self.headers)
 
     def header(self, name: str) -> str:
         return next((value for key, value in self.headers if key.lower() == name), "")

@@ -43,7 +43,7 @@ class Service:
         self.cache: Cache | None = None
         if settings.cache_ttl_s:
             self.cache = Cache(settings.cache_ttl_s, int(settings.cache_mb * MB), self.outlet.fleet)
-        # Requests being handled, and when the last began or ended.
+        # Requests being handled, and when the last that the cache did not answer ended.
         self.open = 0
         self.used_ms = now_ms()
         self._advisor = Advisor()
@@ -124,7 +124,11 @@ class Service:
             job.short = advice is Advice.MERGE
             reply = await self._queue(request, body, ways, form, job)
 
-        def observe() -> None:
+        def observe(whole: bool = True) -> None:
+            if not whole:
+                if reply.batch_size > 1:
+                    self._advisor.observe_break(key, now_ms())
+                return
             self._advisor.observe(
                 key,
                 batch_size=reply.first_size,

@@ -83,15 +83,19 @@ class Pipe:
 
 
 class Watched:
-    """A stream, and something to do if it is read to a clean end."""
+    """A stream, and something to tell whether it ended cleanly, unless its reader leaves first."""
 
-    def __init__(self, stream: Stream, ended: Callable[[], None]) -> None:
+    def __init__(self, stream: Stream, ended: Callable[[bool], None]) -> None:
         self._stream, self._ended = stream, ended
 
     async def read(self) -> bytes:
-        chunk = await self._stream.read()
+        try:
+            chunk = await self._stream.read()
+        except GatewayError:
+            self._ended(False)
+            raise
         if not chunk:
-            self._ended()
+            self._ended(True)
         return chunk
 
     def close(self) -> None:

@@ -36,7 +36,7 @@ async def keep_warm(service: Service) -> None:
         await asyncio.sleep(min(idle_ms / 4000, 5) or 1)
         if not idle_ms:
             continue
-        if service.open:
+        if service.outlet.calls.in_flight.value:
             service.used_ms = now_ms()
         fleet, left_ms = service.outlet.fleet, service.used_ms + idle_ms - now_ms()
         if left_ms >= 1:

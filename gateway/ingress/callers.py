@@ -109,7 +109,7 @@ class Callers:
             raise GatewayError(
                 Code.not_allowed, "This tenant may not use the upstream for this request."
             )
-        if upstream.api_key and caller.refusal:
+        if upstream.holds_key and caller.refusal:
             raise GatewayError(Code.not_allowed, caller.refusal)
         route = make_route(
             upstream, caller.target, caller.headers, caller.credentials, self._fleet_key

@@ -1,6 +1,6 @@
 """The proxy's one handler: identify, read, route, wait, respond."""
 
-from fnmatch import fnmatchcase
+import asyncio
 
 import structlog
 from aiohttp import web
@@ -15,6 +15,7 @@ from gateway.formats.base import Json, parse_body
 from gateway.ingress import respond, websocket
 from gateway.ingress.bodies import Body
 from gateway.ingress.callers import Caller, Callers, checked_name
+from gateway.ingress.routing import Router
 from gateway.ingress.sessions import Place, Sessions
 from gateway.scheduling.model import now_ms
 from gateway.settings import MB, Settings
@@ -23,8 +24,6 @@ from gateway.telemetry.traces import RequestSpan
 from gateway.upstream.headers import Header
 
 log = structlog.get_logger()
-
-_LONGEST_MODEL = 256
 
 
 class Exchange:
@@ -43,7 +42,8 @@ class Exchange:
     def use(self, service: Service | None) -> None:
         if self.service:
             self.service.open -= 1
-            self.service.used_ms = now_ms()
+            if not (self.reply and self.reply.mode == "cache"):
+                self.service.used_ms = now_ms()
         self.service = service
         if service:
             service.open += 1
@@ -71,12 +71,7 @@ class Handler:
 
     def configure(self, config: Config, services: dict[str, Service]) -> None:
         """Before the first request, and whenever the config file has changed."""
-        self._callers, self._services = Callers(self._settings, config), services
-        self._by_model = [
-            (pattern, services[name])
-            for name, upstream in config.upstreams.items()
-            for pattern in upstream.models
-        ]
+        self._callers, self._router = Callers(self._settings, config), Router(config, services)
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
         self.open += 1
@@ -115,36 +110,29 @@ class Handler:
         exchange.caller = caller
         if upgrade:
             exchange.reply = Reply(101, mode="tunnel")
-            service = self._service_for(http.query.get("model", ""))
+            service = self._router.service_for(http.query.get("model", ""))
             request = self._request(http, exchange, caller, noise, service)
             return await websocket.tunnel(http, request, service.outlet.client, self._most_bytes)
         if session := headers.get("X-Batchgate-Session"):
             exchange.place = self._sessions.join(caller.terms, checked_name("Session", session))
         body = exchange.body = Body(http, caller.terms, self._room, self._most_bytes)
-        if _is_upload(http, caller):
+        if _is_upload(http, caller, routed=bool(self._router.by_model)):
             if "Content-Length" in headers:
                 noise.append(("Content-Length", headers["Content-Length"]))
-            service = self._services[DEFAULT]
+            service = self._router.services[DEFAULT]
             request = self._request(http, exchange, caller, noise, service)
             return await pass_through(
                 service.outlet, request, None, "unbatchable", upload=body.chunks()
             )
         raw, plain = await body.read()
         fields = parse_body(plain) if plain else None
-        model = fields.get("model") if fields else None
-        model = model[:_LONGEST_MODEL] if type(model) is str else ""
-        service = self._service_for(model)
+        model = self._router.model_of(fields, plain)
+        service = self._router.service_for(model)
         request = self._request(http, exchange, caller, noise, service)
         request.raw, request.plain, request.model = raw, plain, model
         if service.outlet.upstream.fallback:
             return await self._with_fallback(exchange, caller, service, request, fields)
         return await service.answer(request, fields, caller.ways)
-
-    def _service_for(self, model: str) -> Service:
-        for pattern, service in self._by_model:
-            if fnmatchcase(model, pattern):
-                return service
-        return self._services[DEFAULT]
 
     def _request(
         self,
@@ -171,7 +159,7 @@ class Handler:
             reply = await first.answer(request, fields, caller.ways)
         except GatewayError as error:
             reply = Reply.of(error)
-        second = self._services.get(first.outlet.upstream.fallback or "")
+        second = self._router.services.get(first.outlet.upstream.fallback or "")
         if not second or reply.status not in (502, 503) or reply.error == Code.queue_timeout.name:
             return reply
         try:
@@ -202,9 +190,11 @@ class Handler:
             else:
                 response = self._last_if_draining(respond.whole_response(reply, http.raw_path))
                 await response.prepare(http)
-                await response.write_eof()
-        except ConnectionError:
-            respond.break_off(http)
+                # A client that has stopped reading would hold up its session for ever.
+                async with asyncio.timeout(self._settings.upstream_timeout_s):
+                    await response.write_eof()
+        except (ConnectionError, TimeoutError) as error:
+            respond.break_off(http, discard=isinstance(error, TimeoutError))
         return response
 
     def _last_if_draining(self, response: web.StreamResponse) -> web.StreamResponse:
@@ -213,7 +203,7 @@ class Handler:
         return response
 
 
-def _is_upload(http: web.BaseRequest, caller: Caller) -> bool:
+def _is_upload(http: web.BaseRequest, caller: Caller, *, routed: bool) -> bool:
     """Whether the body is to be streamed on unread. curl labels JSON as a form unless told."""
     kind = http.headers.get("Content-Type", "")
     if kind == "application/json" or not http.body_exists:
@@ -221,4 +211,6 @@ def _is_upload(http: web.BaseRequest, caller: Caller) -> bool:
     kind = kind.partition(";")[0].strip().lower()
     if caller.ways.native or caller.ways.composite:
         return kind.startswith("multipart/")
+    if routed and kind in ("", "text/plain", "application/x-www-form-urlencoded"):
+        return False
     return not kind.endswith(("/json", "+json"))

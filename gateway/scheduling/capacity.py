@@ -3,22 +3,28 @@
 import math
 
 from gateway.scheduling.model import Limits, Priority
-from gateway.scheduling.state import BURST_MS, CALL_SLACK_MS, PAST, spend
+from gateway.scheduling.state import BURST_MS, CALL_SLACK_MS, PAST, repriced, spend
 
 
 class Capacity:
     def __init__(self, limits: Limits, replicas: int, first_call_ms: float) -> None:
         self._replicas = replicas
-        self.set_limits(limits)
+        self.limits = self._share_of(limits)
         self._call_at_ms, self._token_at_ms = first_call_ms, PAST
         self._in_flight = self._general_in_flight = 0
 
-    def set_limits(self, limits: Limits) -> None:
-        """It keeps to its own share of them, which always has a slot that anyone may use."""
+    def set_limits(self, limits: Limits, now_ms: float) -> None:
+        old, new = self.limits, self._share_of(limits)
+        self._call_at_ms = repriced(self._call_at_ms, old.call_ms, new.call_ms, now_ms)
+        self._token_at_ms = repriced(self._token_at_ms, old.token_ms, new.token_ms, now_ms)
+        self.limits = new
+
+    def _share_of(self, limits: Limits) -> Limits:
+        """One replica's share always has a slot that anyone may use."""
         replicas = self._replicas
         slots = limits.slots and max(1, limits.slots // replicas)
         reserved = min(math.ceil(limits.reserved / replicas), max(0, slots - 1))
-        self.limits = Limits(slots, reserved, limits.call_ms * replicas, limits.token_ms * replicas)
+        return Limits(slots, reserved, limits.call_ms * replicas, limits.token_ms * replicas)
 
     def free_at_ms(self) -> float:
         if 0 < self.limits.slots <= self._in_flight:

@@ -41,7 +41,7 @@ class LocalScheduler:
                 handle.cancel()
 
     def set_limits(self, limits: Limits) -> None:
-        self.queue.set_limits(limits)
+        self.queue.set_limits(limits, now_ms())
         self._stir()
 
     def submit(self, entry: Entry) -> None:

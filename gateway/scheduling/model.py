@@ -133,7 +133,7 @@ class Grant:
     reason: str
     # It is not counted against the slots that every priority may use.
     high: bool
-    # Calls of this merge key already in flight, and items of it left waiting.
+    # Calls of its scope already in flight, and items of its merge key left waiting.
     overlap: int
     backlog: int
     # The spacing that request limits put between calls, and the part of that which was learned.

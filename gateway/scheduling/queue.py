@@ -14,7 +14,15 @@ from gateway.scheduling.capacity import Capacity
 from gateway.scheduling.fill import Room, by_length, fair_order, fitting
 from gateway.scheduling.model import Entry, Feedback, Flush, Grant, Limits, Priority
 from gateway.scheduling.ranking import Ranking
-from gateway.scheduling.state import IDLE_MS, PAST, FlowState, GroupState, ScopeState, TenantState
+from gateway.scheduling.state import (
+    IDLE_MS,
+    PAST,
+    RECHECK_MS,
+    FlowState,
+    GroupState,
+    ScopeState,
+    TenantState,
+)
 
 # A class that has been passed over this often goes next, which keeps it above 5% of dispatches.
 _MOST_PASSES = 16
@@ -50,8 +58,8 @@ class Queue:
         self._changed: dict[GroupState, None] = {}
         self._swept_ms = PAST
 
-    def set_limits(self, limits: Limits) -> None:
-        self._capacity.set_limits(limits)
+    def set_limits(self, limits: Limits, now_ms: float) -> None:
+        self._capacity.set_limits(limits, now_ms)
 
     @property
     def entries(self) -> list[Entry]:
@@ -68,7 +76,11 @@ class Queue:
         if group is None:
             group = self._groups[entry.group.key] = GroupState(rules, rules.tuning)
         flow = self._flows.get(entry.flow.id) or self._new_flow(entry)
-        group.rules, flow.tenant.terms = rules, entry.flow
+        group.rules, tenant = rules, flow.tenant
+        if tenant.terms != entry.flow:
+            tenant.set_terms(entry.flow, now_ms)
+            if tenant.blocked:
+                self._timers.set(tenant, tenant.free_at_ms)
         if not flow.waiting:
             self._level(flow)
         self._entries[entry] = group, flow
@@ -204,7 +216,7 @@ class Queue:
         """If not, it is closed until it may be."""
         due_ms = group.due_at_ms(now_ms)
         if scope := self._scopes.get(group.rules.scope):
-            due_ms = max(due_ms, scope.free_at_ms)
+            due_ms = max(due_ms, scope.call_at_ms, min(scope.token_at_ms, now_ms + RECHECK_MS))
         if due_ms <= now_ms:
             self._timers.discard(group)
             return True
@@ -299,7 +311,7 @@ class Queue:
             members,
             reason,
             high=lease.high,
-            overlap=group.in_flight,
+            overlap=scope.in_flight - 1 if scope else group.in_flight,
             backlog=group.items,
             call_ms=call_ms,
             learned_ms=learned_ms,

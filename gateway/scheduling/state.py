@@ -22,6 +22,8 @@ CALL_SLACK_MS = 5
 FADE_MS = 150_000
 MOST_DOUBLINGS = 4
 RECENT_MS = 10_000
+# A scope's debt can shrink when another merge key's call is settled, so it is looked at this often.
+RECHECK_MS = 1000
 IDLE_MS = 2000
 PACE_MEMORY_MS = 30_000
 
@@ -29,6 +31,13 @@ PACE_MEMORY_MS = 30_000
 def spend(clock_ms: float, cost_ms: float, now_ms: float, burst_ms: float) -> float:
     """A quota is a clock: spending moves it on, and it allows more once it is not in the future."""
     return max(clock_ms, now_ms - burst_ms) + cost_ms if cost_ms else clock_ms
+
+
+def repriced(clock_ms: float, old_ms: float, new_ms: float, now_ms: float) -> float:
+    """A debt is owed in calls or tokens, so the time to pay it changes with the limit."""
+    if clock_ms <= now_ms or not old_ms:
+        return clock_ms
+    return now_ms + (clock_ms - now_ms) * new_ms / old_ms
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +53,11 @@ class TenantState:
     @property
     def free_at_ms(self) -> float:
         return max(self.request_at_ms, self.token_at_ms)
+
+    def set_terms(self, terms: Flow, now_ms: float) -> None:
+        old, self.terms = self.terms, terms
+        self.request_at_ms = repriced(self.request_at_ms, old.request_ms, terms.request_ms, now_ms)
+        self.token_at_ms = repriced(self.token_at_ms, old.token_ms, terms.token_ms, now_ms)
 
     def after(
         self, clocks: tuple[float, float], tokens: int, now_ms: float, replicas: int

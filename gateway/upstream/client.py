@@ -3,6 +3,7 @@
 import asyncio
 import re
 import ssl
+import time
 import urllib.request
 from collections.abc import AsyncIterator, Sequence
 from functools import cache
@@ -10,10 +11,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+import structlog
 from yarl import URL
 
 from gateway.errors import Code, GatewayError
-from gateway.upstream.headers import Header, end_to_end, inflate
+from gateway.upstream.headers import Header, end_to_end, inflate, retry_advice
+
+log = structlog.get_logger()
 
 MAX_REPLY_BYTES = 128 * 2**20
 MAX_HEADER_BYTES = 2**16
@@ -26,6 +30,7 @@ _VERSION_SEGMENT = re.compile(r"/v\d+[a-z0-9]*(/|$)")
 _LEADING_V1 = re.compile(r"/v1(?=[/?]|$)")
 _NOT_ADDED = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_DROPS = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError)
 
 Body = bytes | AsyncIterator[bytes] | None
 
@@ -51,6 +56,12 @@ def _failure(error: BaseException) -> GatewayError:
         error, aiohttp.ConnectionTimeoutError
     )
     return GatewayError(Code.upstream_timeout if silent else Code.upstream_unreachable)
+
+
+def was_dropped(error: GatewayError) -> bool:
+    """Whether the upstream took the connection, and then closed it without a reply."""
+    cause = error.__cause__
+    return isinstance(cause, _DROPS) and not isinstance(cause, aiohttp.ClientConnectorError)
 
 
 class Answer:
@@ -121,7 +132,7 @@ def _proxy_for(base: str) -> str | None:
 
 class Client:
     def __init__(self, base_url: str, silence_s: float) -> None:
-        self._silence_s = silence_s
+        self._silence_s, self._quiet_until_s = silence_s, 0.0
         self._proxy = _proxy_for(base_url)
         self._secure = base_url.lower().startswith("https")
         self._session = self._open(keepalive_timeout=_IDLE_SOCKET_S)
@@ -157,16 +168,20 @@ class Client:
         try:
             try:
                 return await self._send(self._session, method, url, headers, body)
-            except (
-                aiohttp.ServerDisconnectedError,
-                aiohttp.ClientOSError,
-                ConnectionError,
-            ) as error:
+            except _DROPS as error:
                 if not repeat or isinstance(error, aiohttp.ClientConnectorError):
                     raise
             return await self._send(self._fresh_session, method, url, headers, body)
         except _FAILURES as error:
+            self._report(url, error)
             raise _failure(error) from error
+
+    def _report(self, url: URL, error: BaseException) -> None:
+        """Once a second at most, and without the error's text, which may quote a URL's key."""
+        if time.monotonic() >= self._quiet_until_s:
+            self._quiet_until_s = time.monotonic() + 1
+            causes = (type(each).__name__ for each in (error, error.__cause__) if each)
+            log.warning("upstream_failed", host=url.host, cause=": ".join(causes))
 
     async def _send(
         self,
@@ -213,7 +228,10 @@ class Client:
         except aiohttp.WSServerHandshakeError as error:
             status = error.status if error.status >= 400 else 502
             message = "The upstream refused the WebSocket upgrade."
-            raise GatewayError(Code.upstream_error, message, status=status) from error
+            advice = retry_advice(error.headers.items()) if error.headers else ()
+            raise GatewayError(
+                Code.upstream_error, message, status=status, advice=advice
+            ) from error
         except _FAILURES as error:
             raise _failure(error) from error
 

@@ -43,6 +43,19 @@ PAYER_HEADERS = CREDENTIAL_HEADERS | {
     "anthropic-workspace-id",
 }
 READABLE_ENCODINGS = ("gzip", "x-gzip", "deflate")
+_SECRET_WORDS = ("key", "auth", "token", "secret")
+_RETRY_HEADERS = ("retry-after", "retry-after-ms", "x-should-retry")
+
+
+def may_name_payer(lower_name: str) -> bool:
+    """API gateways have credential headers of their own."""
+    is_secret = any(word in lower_name for word in _SECRET_WORDS)
+    return lower_name in PAYER_HEADERS or (is_secret and "idempotency" not in lower_name)
+
+
+def retry_advice(headers: Iterable[Header]) -> list[Header]:
+    """What an error says about trying again, which holds even if its body is withheld."""
+    return portable(header for header in headers if header[0].lower() in _RETRY_HEADERS)
 
 
 def named_in_connection(value: str) -> set[str]:
@@ -57,7 +70,15 @@ def end_to_end(headers: CIMultiDictProxy[str]) -> list[Header]:
 
 
 def for_rebuilt_body(headers: Iterable[Header]) -> list[Header]:
-    return [(str(name), value) for name, value in headers if name.lower() not in _OF_THE_WHOLE]
+    return portable(header for header in headers if header[0].lower() not in _OF_THE_WHOLE)
+
+
+def portable(headers: Iterable[Header]) -> list[Header]:
+    """As plain text that can cross Redis, which aiohttp's names and non-UTF-8 values cannot."""
+    return [
+        (str(name), value if value.isascii() else value.encode(errors="ignore").decode())
+        for name, value in headers
+    ]
 
 
 def credential_header(profile: Profile, key: str) -> Header:

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from gateway.upstream.profiles import Profile
 
+# The upstream says that it is down or overloaded.
+OUTAGE_STATUSES = (502, 503, 504, 529)
+
 _BILLING_MARKS = (
     "insufficient_quota",
     "billing_not_active",

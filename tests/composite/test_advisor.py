@@ -81,3 +81,10 @@ def test_the_key_names_the_prompt_and_not_the_item():
     key = prompt_key(CHAT.job("a", temperature=0, top_p=1))
     assert key == prompt_key(CHAT.job("b" * 9000, top_p=1, temperature=0))
     assert key != prompt_key(CHAT.job("a", temperature=1, top_p=1))
+
+
+def test_one_broken_stream_pauses_its_prompt():
+    advisor = Advisor()
+    advisor.observe_break("k", 0)
+    assert advisor.advise("k", SHORT, 1) is Advice.LOSING
+    assert advisor.advise("other", SHORT, 1) is advisor.advise("k", SHORT, 60_000) is Advice.MERGE

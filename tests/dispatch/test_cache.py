@@ -90,7 +90,14 @@ async def test_cached_chat_has_its_own_id_and_costs_nothing(launch, upstream):
 
 
 @pytest.mark.parametrize(
-    "fields", [{}, {"temperature": 1}, COLD | {"stream": True}, COLD | {"store": True}]
+    "fields",
+    [
+        {},
+        {"temperature": 1},
+        COLD | {"stream": True},
+        COLD | {"store": True},
+        COLD | {"tools": [{"type": "web_search_20250305"}]},
+    ],
 )
 async def test_chat_that_may_not_repeat_is_not_cached(launch, upstream, fields):
     replica = await launch(cache_ttl_s=60)

@@ -148,3 +148,39 @@ async def test_tenants_own_queue_bound_overrides_the_setting(launch, upstream, q
     calls += spawn(replica.embed("more", tenant="b"))
     upstream.release()
     assert {reply.status for reply in await asyncio.gather(*calls)} == {200}
+
+
+@pytest.mark.parametrize("status", [400, 500])
+@pytest.mark.parametrize("mode", ["direct", "composite"])
+async def test_a_refused_giant_uses_up_nobodys_tokens(launch, upstream, queue, mode, status):
+    async def refuses_the_giant(call):
+        return refusal(status) if len(call.raw) > 10_000 else None
+
+    upstream.behave = refuses_the_giant
+    replica = await launch(**queue, upstream_tpm=150_000)
+    assert (await replica.embed("x" * 900_000, tenant="careless", mode=mode)).status == status
+    await embed_all(replica, ["hi"], tenant="other", queue_timeout_ms=10_000)
+
+
+async def test_a_429_that_cannot_be_quoted_still_says_when_to_retry(launch, upstream):
+    async def quotes(call):
+        return refusal(429, "See your account", headers={"Retry-After": "60"})
+
+    upstream.behave = quotes
+    replica = await launch(**when_full(2))
+    for reply in await asyncio.gather(replica.embed("zebra"), replica.embed("account")):
+        assert (reply.error, reply.headers["Retry-After"]) == ((429, "upstream_error"), "60")
+        assert "X-Should-Retry" not in reply.headers
+
+
+@pytest.mark.parametrize("carrier", ["query", "header"])
+async def test_one_credentials_429_is_not_anothers(launch, upstream, carrier):
+    upstream.behave = limited_at_first(upstream, {"Retry-After": "20"})
+    replica, statuses = await launch(), []
+    for key in "AB":
+        query = f"?key={key}" if carrier == "query" else ""
+        headers = {"Ocp-Apim-Subscription-Key": key} if carrier == "header" else {}
+        body, options = {"model": "m", "input": "a"}, {"key": None, "queue_timeout_ms": 3000}
+        reply = await replica.send(f"/v1/embeddings{query}", body, headers=headers, **options)
+        statuses.append(reply.status)
+    assert statuses == [429, 200]

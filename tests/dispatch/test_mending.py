@@ -5,7 +5,9 @@ import asyncio
 import pytest
 from aiohttp import web
 
+from gateway.dispatch.lessons import Evidence, Lesson, Size
 from gateway.formats.embeddings import Embeddings
+from gateway.scheduling.controller import Controller
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.upstream import refusal, vector_of
 
@@ -160,7 +162,7 @@ class Faulty(Embeddings):
         return super().merge(jobs, tenants, profile)
 
 
-async def test_exception_in_one_batch_stops_nothing_else(launch, queue):
+async def test_exception_in_one_batch_stops_nothing_else(launch, queue, surprises):
     replica = await launch(**queue, **when_full(2), max_in_flight=1)
     await embed_all(replica, inputs(2))
     # Every later request with the same head is given the format that this one was.
@@ -171,3 +173,71 @@ async def test_exception_in_one_batch_stops_nothing_else(launch, queue):
     )
     assert [reply.error for reply in replies] == [(500, "internal_error")] * 2
     await embed_all(replica, ["unreadable", *inputs(2)])
+    assert surprises == ["batch_failed", "recognition_failed"]
+    surprises.clear()
+
+
+async def test_a_passing_outage_teaches_nothing(launch, upstream):
+    upstream.behave = refusing(lambda call: len(call.items) > 1, 503)
+    replica = await launch(**when_full(2))
+    for _ in range(3):
+        await embed_all(replica, inputs(2))
+    upstream.behave = None
+    assert {reply.mode for reply in await embed_all(replica, inputs(2))} == {"native"}
+
+
+def test_what_a_500_teaches_is_soon_tried_again_but_ever_less_often():
+    lesson, now_ms, memories_s = Lesson(Controller(8, 20)), 0, []
+    for _ in range(5):
+        evidence = Evidence(accepted=[Size(1, 1)])
+        for items in (4, 2):
+            evidence.note_refusal(Size(items, items), 500, b"")
+        lesson.weigh(evidence, now_ms)
+        assert lesson.max_items == 1
+        memories_s.append((lesson.until_ms - now_ms) / 1000)
+        lesson.expire(now_ms := lesson.until_ms)
+        assert lesson.max_items is None
+    assert memories_s == [5, 20, 80, 300, 300]
+
+
+async def test_an_item_that_drops_the_connection_fails_alone(launch, upstream):
+    async def drops(call):
+        if "bad" in call.items:
+            call.http.transport.abort()
+
+    upstream.behave, replica = drops, await launch(**when_full(4))
+    failed, _ = await asyncio.gather(replica.embed("bad"), embed_all(replica, inputs(3)))
+    assert failed.error == (502, "upstream_unreachable")
+
+
+async def test_streams_are_all_resent_before_any_has_ended(launch, upstream):
+    all_resent = asyncio.Event()
+
+    async def behave(call):
+        if "bad" in call.items:
+            return refusal(400)
+        if sum("bad" not in each.items for each in upstream.calls) == 7:
+            all_resent.set()
+        await asyncio.wait_for(all_resent.wait(), 15)
+        return None
+
+    upstream.behave, replica = behave, await launch(**when_full(8))
+    texts = ["bad", *inputs(7)]
+    replies = await asyncio.gather(*(replica.complete(x, {"stream": True}) for x in texts))
+    assert [reply.status for reply in replies] == [400, *[200] * 7]
+
+
+async def test_a_list_between_what_worked_and_what_did_not_is_cut(launch, upstream):
+    upstream.behave = refusing(lambda call: len(call.items) > 5, 422, "too many")
+    replica = await launch(**when_full(16))
+    await embed_all(replica, inputs(16))
+    # The last piece waits for company, unless it is urgent.
+    reply = await replica.embed(inputs(7), priority="high")
+    assert reply.vectors == list(map(vector_of, inputs(7)))
+
+
+@pytest.mark.parametrize(("kind", "value"), [("tokens", [[7] * 1000] * 350), ("texts", 5000)])
+async def test_a_list_over_openais_caps_is_cut(launch, upstream, kind, value):
+    items = value if kind == "tokens" else inputs(value)
+    reply = await (await launch(upstream_kind="openai")).embed(items)
+    assert (reply.reason, reply.vectors) == ("cut", list(map(vector_of, items)))

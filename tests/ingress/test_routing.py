@@ -92,3 +92,48 @@ async def test_busy_upstream_gets_no_probe(launch, second):
     second.release()
     await call
     assert second.items == ["long"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        rb'{"input": "half an emoji \ud83d", "model": "code-7b"}',
+        b'{"temperature": NaN, "model": "code-7b"}',
+        b'\xef\xbb\xbf{"model": "code-7b"}',
+        b'{"model": "code-7b", "input": "cut off',
+    ],
+)
+@pytest.mark.parametrize("kind", ["application/json", "application/x-www-form-urlencoded"])
+async def test_a_doubtful_body_still_goes_to_its_models_upstream(
+    launch, upstream, second, body, kind
+):
+    replica = await launch(code_upstream(second.url))
+    await replica.send("/v1/responses", body, headers={"Content-Type": kind})
+    assert ([call.raw for call in second.calls], upstream.calls) == ([body], [])
+
+
+async def test_a_callers_key_in_the_query_goes_to_the_default_upstream_only(
+    launch, upstream, second
+):
+    replica = await launch(code_upstream(second.url))
+    for model in ("code-7b", "other"):
+        await replica.send("/v1/responses?alt=sse&key=mine", {"model": model})
+    assert second.calls[0].http.query_string == "alt=sse"
+    assert upstream.calls[0].http.query_string == "alt=sse&key=mine"
+
+
+async def test_a_key_in_the_upstreams_url_is_guarded_like_any_held_key(launch, upstream):
+    replica = await launch(upstream_url=f"{upstream.url}/v1?key=held")
+    assert (await replica.chat("a", headers={"Origin": "http://page.invalid"})).status == 403
+    assert (await replica.chat("a")).status == 200
+
+
+async def test_cache_hits_do_not_count_as_keeping_warm(launch, second):
+    config = code_upstream(second.url, 'keep_warm_s = 0.3\nkeep_warm_model = "code-7b"')
+    replica = await launch(config, cache_ttl_s=60)
+
+    async def is_probed():
+        await replica.embed("same", CODE)
+        return "Hi" in second.items
+
+    await until(is_probed)

@@ -20,10 +20,10 @@ _RIGHTS = ("on", f">{PASSWORD}", "~batchgate:*", "&batchgate:*", "+@all", "-@dan
 
 @functools.cache
 def server_has_tls():
-    # With no port at all it exits at once, with a complaint that depends on the build.
-    flags = ["--port", "0", "--tls-port", "0", "--save", ""]
+    # With no certificate it exits at once, and only a build with TLS says that this is why.
+    flags = ["--port", "0", "--bind", "127.0.0.1", "--tls-port", str(free_port()), "--save", ""]
     ended = subprocess.run([server_binary(), *flags], capture_output=True, timeout=30)
-    return b"Bad directive" not in ended.stdout + ended.stderr
+    return b"No tls-cert-file" in ended.stdout + ended.stderr
 
 
 class Certificates:

@@ -132,7 +132,7 @@ class Simulation:
                 self._at(at_ms, self._arrive, self._arrivals.randrange(self._gateway.replicas))
         return self
 
-    def callers(self, count, seconds, turnaround_ms=2):
+    def callers(self, count, seconds, turnaround_ms=2, from_s=0):
         """Each sends its next request a moment after the last is answered."""
 
         def again(origin):
@@ -141,7 +141,7 @@ class Simulation:
                 self._at(at_ms, self._arrive, origin, again)
 
         for caller in range(count):
-            again(caller % self._gateway.replicas)
+            self._at(1000 * from_s, again, caller % self._gateway.replicas)
         return self
 
     def change(self, at_s, upstream):
@@ -217,9 +217,10 @@ class Simulation:
     def _answered(self, grant, leader, began_ms):
         items, feedback = len(grant.members), Feedback()
         if self._gateway.adaptive:
-            controller = self._controllers[leader]
-            controller.observe(Sample(grant, items, began_ms, self._now_ms))
-            feedback = Feedback(answered=items, tuning=controller.tuning)
+            sample = Sample.of(grant, items, self._now_ms - began_ms)
+            for origin in {self._callers[entry][0] for entry in grant.members}:
+                self._controllers[origin].observe(sample, self._now_ms)
+            feedback = Feedback(answered=items, tuning=self._controllers[leader].tuning)
         feedback = feedback._replace(pace=reported_pace(self._headers(), self._limits))
         self._queue.release(grant, feedback, self._now_ms)
         for entry in grant.members:

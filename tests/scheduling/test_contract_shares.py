@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from gateway.scheduling.model import Feedback, Pace, now_ms
+from gateway.scheduling.model import Feedback, Limits, Pace, now_ms
 from tests.scheduling.peers import HIGH, LOW, NEVER_MS, NORMAL, flow, group
 
 # Late timers may be made up for by this much, and Redis keeps whole milliseconds.
@@ -197,3 +197,16 @@ async def test_a_learned_token_limit_applies(site):
     large, _ = peer.submit_many(2, key, tokens=NEVER_MS)
     assert (await peer.next()).members == [large]
     assert await peer.has_nothing()
+
+
+@pytest.mark.parametrize("payer", ["upstream", "tenant"])
+async def test_a_debt_is_paid_off_at_the_new_rate_when_a_limit_is_raised(site, payer):
+    slow, quick = {"token_ms": 1000}, {"token_ms": 0.001}
+    peer = await site.join(**slow if payer == "upstream" else {})
+    peer.submit(group(), flow(**slow if payer == "tenant" else {}), tokens=1000)
+    await peer.serve(1)
+    peer.submit(group(), flow(**slow if payer == "tenant" else {}))
+    assert await peer.has_nothing()
+    peer.scheduler.set_limits(Limits(**quick))
+    peer.submit(group(), flow(**quick))
+    assert len(await peer.serve(2)) == 2

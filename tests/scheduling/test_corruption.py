@@ -24,12 +24,17 @@ def damaged(open_site, single):
     return open_one
 
 
+async def is_ranked(site):
+    """Whether every priority has a tenant that is waiting only for a slot."""
+    return all([await site.command("ZCARD", f"ready{priority}") > 1 for priority in range(3)])
+
+
 async def survives(site, damage):
     """Damages a queue that is in full use. Returns how much its replica dropped."""
     peer = await site.join(slots=1)
     running = await peer.occupy()
     members = [peer.submit(group(9, 5), flow("a", priority)) for priority in range(3)]
-    await peer.settle()
+    await until(lambda: is_ranked(site))
     await damage(site)
     members += [peer.submit(group(9, 5), flow("b", priority)) for priority in range(3)]
     await peer.settle()

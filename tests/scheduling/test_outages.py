@@ -124,7 +124,7 @@ async def test_a_flush_or_a_cut_connection_loses_no_request(fragile, command):
 
 
 async def test_a_migrated_slot_is_followed(cluster, open_site):
-    site, key = open_site(cluster), group(2, NEVER_MS)
+    site, key = open_site(cluster), group(9, NEVER_MS)
     busy, idle = await site.join(), await site.join()
     waiting = busy.submit(key)
     await busy.settle()
@@ -134,7 +134,7 @@ async def test_a_migrated_slot_is_followed(cluster, open_site):
     await until(lambda: site.are_present(2), 30)
     for peer in (busy, idle):
         await peer.reaches("shared")
-    await busy.settle()
+    await until(lambda: site.command("HEXISTS", "entries", waiting.id))
     idle.submit(key, urgent=True)
     await idle.serve(1)
     assert await until(lambda: busy.answers) == [(waiting, answer_to(waiting))]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gateway.scheduling.model import NO_FEEDBACK, Feedback, Flush, Grant, Limits, Pace, spacing_ms
 from gateway.scheduling.queue import Queue
 from gateway.scheduling.ranking import Ranking
-from gateway.scheduling.state import FADE_HALF_LIFE_MS, IDLE_MS, PACE_MEMORY_MS
+from gateway.scheduling.state import FADE_MS, IDLE_MS, PACE_MEMORY_MS
 from tests.scheduling.peers import HIGH, NEVER_MS, entry, flow, group
 
 
@@ -85,13 +85,20 @@ def test_a_tenant_in_debt_is_remembered_until_it_has_paid():
     assert clock.moments(100_000) == [60_000]
 
 
-def test_a_guessed_pace_halves_with_time():
+def test_a_guessed_pace_fades_slowly_at_first():
     clock, key = Clockwork(), group(scope="model")
     clock.add(1, key)
     clock.release(clock.run(0)[0][1], Feedback(pace=Pace(call_ms=100, fades=True)))
-    clock.run(FADE_HALF_LIFE_MS / 2)
-    clock.add(1, key)
-    assert clock.run(clock.now)[0][1].learned_ms == pytest.approx(100 / math.sqrt(2))
+    spacings_ms = []
+    for tenth in range(1, 11):
+        clock.run(tenth * FADE_MS / 10)
+        clock.add(1, key)
+        [(_, grant)] = clock.run(clock.now)
+        clock.release(grant)
+        spacings_ms.append(grant.learned_ms)
+    assert spacings_ms == sorted(spacings_ms, reverse=True)
+    assert spacings_ms[2] > 97
+    assert spacings_ms[-1] == pytest.approx(50)
 
 
 def test_a_stuck_call_holds_the_next_batch_only_so_long():

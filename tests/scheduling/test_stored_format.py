@@ -26,8 +26,8 @@ from tests.support.waiting import until
 
 KEYS = "entries heads kept leases payloads queue ready0 ready1 ready2 records replicas timers"
 RECORD_FIELDS = {
-    "r": "alarm_at alarm_by call_at expires_at floor general in_flight passes ranked swept_at "
-    "timer_at token_at waiting",
+    "r": "alarm_at alarm_by call_at call_ms expires_at floor general in_flight passes ranked "
+    "swept_at timer_at token_at token_ms waiting",
     "g": "cut_at expected in_flight items oldest open owes_turn regroup_until rules timer_at "
     "tokens touched tuning urgent",
     "t": "call_at flows request_ms token_at token_ms touched weight",
@@ -55,7 +55,7 @@ def test_the_order_of_fields():
         "Limits": "slots reserved call_ms token_ms",
         "Flow": "id weight request_ms token_ms",
         "Rules": "max_items max_tokens base_tokens flush by_length scope tuning",
-        "Tuning": "size wait_ms open_calls calls regroup_ms patience_ms",
+        "Tuning": "size wait_ms open_calls calls regroup_ms patience_ms quiet_calls",
         "Pace": "pause_ms call_ms token_ms fades",
         "Feedback": "used answered tuning pace",
         "Facts": "reason high overlap backlog call_ms learned_ms recent_calls recent_ms",

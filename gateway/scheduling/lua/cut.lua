@@ -115,8 +115,8 @@ local function cut(key, lead)
     local tokens = charge(lease, lead, members, rules[BASE_TOKENS])
     if scope then scope_charge(scope, tokens) end
     hand_over(lease, members, {
-      reason, lease.high, group.in_flight, group.items, call_ms, learned_ms,
-      scope and scope.recent_calls or 0, scope and now - scope.recent_since or 0,
+      reason, lease.high, scope and scope.in_flight - 1 or group.in_flight, group.items,
+      call_ms, learned_ms, scope and scope.recent_calls or 0, scope and now - scope.recent_since or 0,
     })
     group.in_flight, group.cut_at = group.in_flight + 1, now
   end

@@ -66,7 +66,7 @@ end
 -- If it is not due, it is closed until it may be.
 local function is_due(key, group)
   local at, scope = due_at(group), group.rules[SCOPE] ~= "" and read("s" .. group.rules[SCOPE])
-  if scope then at = max(at, free_at(scope)) end
+  if scope then at = max(at, scope.call_at, min(scope.token_at, now + RECHECK_MS)) end
   if at <= now then return true end
   group.open = false
   if group.timer_at ~= at then set_timer("g" .. key, at) end

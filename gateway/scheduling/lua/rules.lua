@@ -1,6 +1,7 @@
 -- The rules that concern one record alone. state.py has the same rules, and explains them.
 local BURST_MS, LEARNED_BURST_MS, CALL_SLACK_MS = 1000, 30000, 5
 local FADE_MS, MOST_DOUBLINGS, RECENT_MS, PACE_MEMORY_MS = 150000, 4, 10000, 30000
+local RECHECK_MS = 1000
 local PLAIN, RELUCTANT = 0, 2
 -- Positions in Rules and in Tuning.
 local MAX_ITEMS, MAX_TOKENS, BASE_TOKENS, FLUSH, BY_LENGTH, SCOPE, TUNING = 1, 2, 3, 4, 5, 6, 7
@@ -8,6 +9,12 @@ local SIZE, WAIT_MS, OPEN_CALLS, CALLS, REGROUP_MS, PATIENCE_MS, QUIET_CALLS = 1
 
 local function spend(clock, cost_ms, burst_ms)
   return cost_ms == 0 and clock or max(clock, now - burst_ms) + cost_ms
+end
+
+local function reprice(record, clock, old_ms, new_ms)
+  if old_ms ~= new_ms and old_ms > 0 and record[clock] > now then
+    record[clock] = now + (record[clock] - now) * new_ms / old_ms
+  end
 end
 
 local function free_at(record) return max(record.call_at, record.token_at) end

@@ -11,7 +11,7 @@ local function begin_afresh()
   for i = 4, #KEYS do call("ZADD", KEYS[i], i <= 5 and 0 or "inf", "~") end
   local function zeros() return { ["0"] = 0, ["1"] = 0, ["2"] = 0 } end
   return {
-    call_at = 0, token_at = 0, in_flight = 0, general = 0, waiting = 0,
+    call_at = 0, token_at = 0, call_ms = 0, token_ms = 0, in_flight = 0, general = 0, waiting = 0,
     floor = zeros(), passes = zeros(), ranked = zeros(),
     timer_at = NEVER, alarm_at = 0, swept_at = now, expires_at = 0,
   }
@@ -94,6 +94,9 @@ end
 
 local function step()
   root = call("EXISTS", unpack(KEYS)) == #KEYS and assert(read("root")) or begin_afresh()
+  reprice(root, "call_at", root.call_ms, CALL_MS)
+  reprice(root, "token_at", root.token_ms, TOKEN_MS)
+  root.call_ms, root.token_ms = CALL_MS, TOKEN_MS
   call("ZADD", REPLICAS, now + REPLICA_MS, ME)
   for _, operation in ipairs(OPERATIONS) do operations[operation[1]](unpack(operation, 2, 6)) end
   store_submitted()

@@ -15,6 +15,11 @@ operations.submit = function(key, rules, terms, rows)
     or create(name, { flows = {}, call_at = 0, token_at = 0, touched = now })
   local flow = tenant.flows[priority] or { served = 0, pending = 0, waiting = 0, in_flight = 0 }
   group.rules, tenant.flows[priority] = rules, flow
+  if tenant.weight and (tenant.request_ms ~= terms[3] or tenant.token_ms ~= terms[4]) then
+    reprice(tenant, "call_at", tenant.request_ms, terms[3])
+    reprice(tenant, "token_at", tenant.token_ms, terms[4])
+    if tenant.blocked then set_timer(name, free_at(tenant)) end
+  end
   tenant.weight, tenant.request_ms, tenant.token_ms = terms[2], terms[3], terms[4]
   if flow.waiting == 0 then level(id, flow) end
   if group.items == 0 then group.oldest = now end
