@@ -61,6 +61,11 @@ async def test_refusal_to_start_is_one_line_and_status_2(upstream):
     assert (status, err.count("\n"), "BATCHGATE_LISTEN" in err) == (2, 1, True)
 
 
+async def test_a_mistyped_flag_is_named_without_its_value():
+    status, _, err = await run("--upstream-key", "sk-secret")
+    assert (status, "--upstream-api-key?" in err, "sk-secret" in err) == (2, True, False)
+
+
 async def test_keygen_prints_a_key_and_its_entry():
     _, out, _ = await run("keygen", "team one")
     key, entry = re.search(r"^bg-\S+", out, re.M).group(), out[out.index("[tenants") :]

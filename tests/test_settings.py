@@ -49,6 +49,8 @@ def test_flag_wins_and_empty_means_unset():
         ("MAX_WAIT_MS", "nan", "a number"),
         ("MAX_BATCH_SIZE", "1.5", "from 1 to 4096"),
         ("LISTEN", "8790", "host:port"),
+        ("LISTEN", "127.0.0..1:8790", "host:port"),
+        ("UPSTREAM_URL", "http://127.0.0..1", "https://"),
         ("UPSTREAM_URL", "api.openai.com", "https://"),
         ("UPSTREAM_URL", "http://h:port", "https://"),
         ("UPSTREAM_KIND", "opnai", "openai"),
@@ -68,6 +70,8 @@ def test_mistake_names_the_variable_the_value_and_what_is_allowed(name, value, a
         {"UPSTREAM_API_KEY": "Bearer hunter2"},
         {"UPSTREAM_URL": "https://me:hunter2@host"},
         {"UPSTREAM_API_KEY": "hunter2", "LISTEN": "0.0.0.0:1"},
+        {"UPSTREAM_URL": "https://host/v1?key=hunter2", "LISTEN": "0.0.0.0:1"},
+        {"REDIS_URL": "rediss://:hunter2@host?ssl_ca_certs=no-such-file"},
         {"FLEET_SECRET": "hunter2", "FLEET_SECRET_FILE": "also"},
     ],
 )
@@ -86,13 +90,15 @@ def test_secret_file_as_editors_save_it(tmp_path, saved):
 
 
 def test_typos_are_noticed_but_service_links_are_not():
-    links = ["PORT", "SERVICE_HOST", "SERVICE_PORT_HTTP", "REDIS_PORT_6379_TCP_ADDR", "PORT_80_TCP"]
+    links = ["SERVICE_HOST", "SERVICE_PORT_HTTP", "REDIS_PORT_6379_TCP_ADDR", "PORT_80_TCP"]
     environ = {
         f"BATCHGATE_{name}": "x" for name in [*links, "MAX_WAIT", "MINE", "FLEET_SECRET_FILE"]
     }
+    environ["BATCHGATE_PORT"] = "tcp://10.0.0.1:8790"
     assert unknown_variables(environ, {"BATCHGATE_MINE"}) == [
         "BATCHGATE_MAX_WAIT is not a setting; did you mean BATCHGATE_MAX_WAIT_MS?"
     ]
+    assert unknown_variables({"BATCHGATE_PORT": "9000"})
 
 
 @pytest.mark.parametrize(
