@@ -78,7 +78,7 @@ class Tab:
         number = next(self._ids)
         pending = self._asked[number] = asyncio.get_running_loop().create_future()
         await self._socket.send_json({"id": number, "method": method, "params": params})
-        answer = await pending
+        answer = await asyncio.wait_for(pending, 60)
         assert "error" not in answer, answer
         return answer["result"]
 

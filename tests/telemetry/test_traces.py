@@ -188,7 +188,7 @@ async def test_a_dead_collector_holds_up_no_request_and_no_exit(
         await until(
             lambda: len(collector.calls) == 2 or any("logger" in e for e in gateway.events())
         )
-        await embed_all(gateway, inputs(100))
+        await asyncio.wait_for(embed_all(gateway, inputs(100)), 30)
         assert await gateway.stop() == 0
     assert len(gateway.events()) < 15
 

@@ -88,7 +88,7 @@ class Process(Replica):
 
     async def stop(self):
         self._process.terminate()
-        return await self._process.wait()
+        return await asyncio.wait_for(self._process.wait(), 30)
 
 
 @contextlib.asynccontextmanager
