@@ -94,7 +94,7 @@ def configure_logs(level: str, style: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.addFilter(Throttle())
     repeats = structlog.stdlib.ExtraAdder(["repeats"])
-    chain = [structlog.stdlib.add_logger_name, _first_line_only, repeats, *processors]
+    chain: list[Any] = [structlog.stdlib.add_logger_name, _first_line_only, repeats, *processors]
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(renderer, foreign_pre_chain=chain))
     # Libraries' debug lines print requests.
     logging.basicConfig(handlers=[handler], level=max(threshold, logging.WARNING), force=True)
