@@ -158,6 +158,11 @@ class Call:
             reply.input_tokens, reply.output_tokens = meter.tokens
             self._count([meter.tokens])
             self._saw_reply(len(plain))
+            if not waiter.guest:
+                self._batch.answer(member, reply, 1)
+                # Lets the caller's reply be written before the books are done.
+                await asyncio.sleep(0)
+                return
         else:
             fault = classify(answer.status, plain, self._outlet.profile)
             tell_sdks_not_to_retry(reply, fault)

@@ -148,7 +148,12 @@ class FleetScheduler:
                 pace or False,
             )
             self._outbox.operations.append(operation)
-            self._session.stir()
+            lone = len(grant.members) == 1 and not (grant.overlap or grant.backlog or self._pending)
+            if lone and not (self.limits.slots or (pace and pace.pause_ms)):
+                # Probably nobody is waiting for it, and its caller is about to come back.
+                self._session.stir_soon()
+            else:
+                self._session.stir()
 
     def answer(self, guest: Entry, outcome: Any) -> None:
         # With no session it is dropped, and the origin resubmits.
@@ -162,9 +167,12 @@ class FleetScheduler:
         if not self._session:
             self._local.close(grant)
             return
-        grant.released = True
         self._outbox.operations.append(("close", grant.id))
-        self._session.stir()
+        if grant.released:
+            self._session.stir_soon()
+        else:
+            grant.released = True
+            self._session.stir()
 
     def tell(self, command: Command) -> None:
         """Send a command outside the queue, if Redis is there."""

@@ -41,6 +41,7 @@ _KEY_NAMES = (
     *("records", "entries", "payloads", "queue", "heads", "ready0", "ready1", "ready2"),
     *("timers", "kept", "leases", "replicas"),
 )
+_LINGER_S = 0.002
 _CHECK_S = 0.25
 _CHECKS_A_BEAT = 4
 _MOST_SILENT_CHECKS = 4
@@ -97,6 +98,7 @@ class Session:
         self._links: list[Link] = []
         self._stirred = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
+        self._linger: asyncio.TimerHandle | None = None
         self._rung = self._ending = False
         self._side: list[tuple[Command, Callable[[Any], None] | None]] = []
 
@@ -133,13 +135,19 @@ class Session:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def close(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+        for timer in (self._alarm, self._linger):
+            if timer:
+                timer.cancel()
         for link in self._links:
             await link.close()
 
     def stir(self) -> None:
         self._stirred.set()
+
+    def stir_soon(self) -> None:
+        """For work that may wait a moment to share a step with the next request."""
+        if self._linger is None:
+            self._linger = asyncio.get_running_loop().call_later(_LINGER_S, self.stir)
 
     def end(self) -> None:
         """Send what is left, and give up the replica id."""
@@ -171,6 +179,9 @@ class Session:
         while not last:
             await self._stirred.wait()
             self._stirred.clear()
+            if self._linger:
+                self._linger.cancel()
+                self._linger = None
             work, side, last = self._owner.collect(), self._side, self._ending
             self._side = []
             if last:

@@ -35,10 +35,12 @@ class Meter:
                 self._inflater = None
         text = self._tail + chunk
         self._tail = text[-_LONGEST_MATCH:]
-        marks = [at for at in (text.find(b'_tokens"'), text.find(b'_count"')) if at >= 0]
-        if marks:
+        first = text.find(b'_tokens"')
+        if first < 0:
+            first = text.find(b'_count"')
+        if first >= 0:
             # Streams repeat counts as they grow, so the last one holds.
-            for name, count in _COUNT.findall(text, max(0, min(marks) - _LONGEST_MATCH)):
+            for name, count in _COUNT.findall(text, max(0, first - _LONGEST_MATCH)):
                 self._counts[name.decode()] = int(count)
 
     @property
