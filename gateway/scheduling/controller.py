@@ -46,10 +46,14 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, grant: Grant, items: int, took_ms: float) -> "Sample":
         bunched = None
-        if not (grant.overlap or grant.backlog) and len(grant.members) >= _LEAST_BUNCH:
-            arrivals_ms = [member.arrived_ms for member in grant.members if not member.guest]
-            if len(arrivals_ms) >= _LEAST_BUNCH:
-                bunched = max(arrivals_ms) - min(arrivals_ms) < took_ms / 2
+        # How long its members had to gather, if that was long enough to tell.
+        window_ms = min(took_ms, grant.call_ms) if grant.overlap else took_ms
+        if window_ms > took_ms / 2 and not grant.backlog and len(grant.members) >= _LEAST_BUNCH:
+            times_ms = sorted(member.arrived_ms for member in grant.members if not member.guest)
+            if len(times_ms) >= _LEAST_BUNCH:
+                # The middle half of steady arrivals would span half the window.
+                quarter = (len(times_ms) - 1) // 4
+                bunched = times_ms[-1 - quarter] - times_ms[quarter] < window_ms / 4
         took_ms = max(0.01, took_ms)
         return cls(grant.overlap + 1, items, took_ms, grant.backlog > 0, grant.call_ms, bunched)
 
@@ -253,10 +257,11 @@ class _Knee:
             return
         below, above, dear = self._cost(rank - 1), self._cost(rank + 1), _DEAR + latency.noise
         may_shrink = size > _LEAST_SIZE and cost * items > _BRIEF_MS
-        is_bulky = cost * items > 2 * dear * latency.least_ms and not (above and above < cost)
+        is_bulky = items > _MANY_ITEMS and cost * items > 2 * dear * latency.least_ms
+        worth_halving = is_bulky and not (below or sample.spacing_ms or (above and above < cost))
         if may_shrink and below and cost > dear * below:
             size //= 2
-        elif may_shrink and not below and is_bulky and not sample.spacing_ms:
+        elif may_shrink and worth_halving:
             # Half as many might take less than half as long.
             size //= 2
         elif size >= self.size and sample.backlog and not (above and above > dear * cost):
@@ -287,7 +292,7 @@ class Controller:
         self._max_size, self._max_wait_ms = max_size, max_wait_ms
         self._estimates: _Estimates | None = None
         # How often a batch's members came in a bunch.
-        self._bunched = 0.0
+        self._bunched = 0.5
         wait_ms = min(max_wait_ms, _BRIEF_MS)
         self.tuning = Tuning(max_size, wait_ms, _FIRST_CALLS, patience_ms=_LEAST_PATIENCE_MS)
 
@@ -320,12 +325,19 @@ class Controller:
         patience_ms = max(1.5 * gap_ms, _LEAST_PATIENCE_MS)
         if concurrency.limited:
             patience_ms += 2 * max(calm_ms, latency.recent_ms)
+        open_calls, regroup_ms = int(1.25 * steady_calls), least_ms / 10
+        if self._bunched > 0.55:
+            # The wait ends as soon as they are all back, so a generous one costs little.
+            regroup_ms = max(least_ms / 2, calm_ms / 4)
+        elif self._bunched < 0.25 and spacing_ms > wait_ms:
+            # Waiting for a reply would waste a turn, and gather no callers who are in a loop.
+            open_calls += 1
         return Tuning(
             knee.size,
             wait_ms,
-            open_calls=max(1, min(calls, int(1.25 * steady_calls))),
+            open_calls=max(1, min(calls, open_calls)),
             calls=calls if concurrency.limited else 0,
-            regroup_ms=min(wait_ms, 0.5 + least_ms / (2 if self._bunched > 0.6 else 10)),
+            regroup_ms=min(wait_ms, 0.5 + regroup_ms),
             patience_ms=patience_ms,
             quiet_calls=int(min(steady_calls, concurrency.calls) / 2),
         )
