@@ -297,7 +297,8 @@ class Queue:
             flow.pending += estimate / weight
             flow.in_flight += 1
             self._after_taking(group, flow, now_ms)
-        if group.lanes:
+        # A full batch waits for nobody, so its age can be left out of date.
+        if group.lanes and not group.is_full:
             group.oldest_ms = min(lane[0].arrived_ms for lane in group.lanes.values())
 
         tokens = sum(estimates.values())

@@ -57,7 +57,7 @@ async def throughput(rig: Rig, pace: Pace) -> Result:
         "by hand, 1 of 32": Way(model, 1, 32),
     }
     await _take_turns(ways, reference, range(1), 0.4)
-    tallies = await _take_turns(ways, reference, pace.rounds(3), 1.5)
+    tallies = await _take_turns(ways, reference, pace.rounds(6), 1.5)
     rates = {name: tallies[name].served_per_s * way.items for name, way in ways.items()}
     direct, direct_tuned, ours, *by_hand = rates.values()
     figures = [

@@ -80,10 +80,14 @@ def _parts_us(cost: Cost) -> str:
 
 async def scale(rig: Rig, pace: Pace) -> Result:
     """CPU per request at ten times the size, as gateway + Redis; simulated upstream"""
-    figures, duration_s = [], max(1.5, pace.seconds(3))
+    figures, duration_s = [], max(1.5, pace.seconds(2))
     for (name, (load, size)), through_redis in itertools.product(DIMENSIONS.items(), (False, True)):
-        small = await _cost(rig, load(size // 10), through_redis, duration_s)
-        large = await _cost(rig, load(size), through_redis, duration_s)
+        pairs = [
+            [await _cost(rig, load(each), through_redis, duration_s) for each in (size // 10, size)]
+            for _ in pace.rounds(3)
+        ]
+        pairs.sort(key=lambda pair: pair[1].total_us / pair[0].total_us)
+        small, large = pairs[len(pairs) // 2]
         where = "through Redis" if through_redis else "in process"
         detail = f"times that with {size // 10:,} ({_parts_us(large)} and {_parts_us(small)} µs)"
         figures.append(

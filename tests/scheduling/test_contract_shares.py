@@ -210,3 +210,16 @@ async def test_a_debt_is_paid_off_at_the_new_rate_when_a_limit_is_raised(site, p
     peer.scheduler.set_limits(Limits(**quick))
     peer.submit(group(), flow(**quick))
     assert len(await peer.serve(2)) == 2
+
+
+async def test_far_more_tenants_than_fit_in_a_batch_take_turns_by_priority(site):
+    peer, key, other = await site.join(slots=1), group(4), group(4)
+    running = await peer.occupy()
+    tenants = [f"t{number}" for number in range(24)]
+    for name in tenants:
+        peer.submit_many(2, key, flow(name))
+        peer.submit(key, flow(name, LOW))
+        peer.submit(other, flow(f"o{name}", LOW))
+    peer.finish(running)
+    served = [member.flow for grant in await peer.serve(12) for member in grant.members]
+    assert set(served[:24]) == set(served[24:]) == set(map(flow, tenants))

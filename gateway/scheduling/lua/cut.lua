@@ -84,7 +84,7 @@ end
 
 local function cut(key, lead)
   local group, priority = edit("g" .. key), sub(lead, 1, 1)
-  local rules, lanes, reason = group.rules, scan(key), flush_reason(group, priority)
+  local rules, reason = group.rules, flush_reason(group, priority)
   local scope = rules[SCOPE] ~= "" and (edit("s" .. rules[SCOPE]) or create("s" .. rules[SCOPE], {
     call_at = 0, token_at = 0, call_ms = 0, token_ms = 0, learned_at = 0,
     recent_calls = 0, recent_since = 0, cut_at = 0, in_flight = 0,
@@ -94,6 +94,8 @@ local function cut(key, lead)
   if rules[FLUSH] == RELUCTANT then
     reason = root.waiting * call_ms > PACED_BACKLOG_MS and "paced" or "long"
   end
+  local most = reason == "long" and 1 or group_size(group) * (rules[BY_LENGTH] and 2 or 1)
+  local lanes = leading_lanes(key, group, priority, most)
   local chosen = reason == "long" and fair_order(lanes, lead, false, 1, 0)
     or choose(group, lanes, lead)
   local lead_flow = flow_of(lead)
@@ -121,7 +123,8 @@ local function cut(key, lead)
     group.in_flight, group.cut_at = group.in_flight + 1, now
   end
   relist(key, group, flows)
-  if group.items > 0 then
+  -- A full batch waits for nobody, so its age can be left out of date.
+  if group.items > 0 and not is_full(group) then
     group.oldest = now
     for _, lane in ipairs(scan(key)) do
       group.oldest = min(group.oldest, tonumber(sub(lane[1], 50, 62)))

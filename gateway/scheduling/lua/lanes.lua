@@ -34,6 +34,31 @@ local function scan(key)
   return lanes
 end
 
+-- Enough of an open group's lanes to fill a batch of `most`, without reading every tenant's.
+local function leading_lanes(key, group, first, most)
+  if min(group.items, root.ranked["0"] + root.ranked["1"] + root.ranked["2"]) <= 2 * most then
+    return scan(key)
+  end
+  local lanes = {}
+  for place, priority in ipairs({ first, unpack(PRIORITIES) }) do
+    if place == 1 or priority ~= first then
+      local tenants = call("ZRANGE", READY[priority], 0, 2 * most)
+      for _, tenant in ipairs(tenants) do
+        local prefix = key .. priority .. tenant
+        local lane = page(prefix, prefix, 2)
+        if lane[1] then
+          lane.flow, lane.prefix, lane.more = priority .. tenant, prefix, #lane == 2
+          lanes[#lanes + 1] = lane
+          if #lanes == most then return lanes end
+        end
+      end
+      -- A lower priority must not pass the tenants that were not looked at.
+      if #tenants > 2 * most then break end
+    end
+  end
+  return scan(key)
+end
+
 local function flow_of(id)
   local tenant = edit("t" .. sub(id, 2))
   return tenant.flows[sub(id, 1, 1)], tenant
