@@ -95,7 +95,7 @@ async def redis_cost(rig: Rig, pace: Pace) -> Result:
     upstream, redis = await rig.simulated(Behaviour(call_ms=20)), await rig.redis()
     ports = [gateway.port for gateway in await rig.fleet(3, upstream, redis)]
     figures = []
-    for count in (3, 24, 192):
+    for count in (1, 3, 24, 192):
         async with crowd(ports, endless(embedding), count, ramp_s=0.1) as callers:
             await asyncio.sleep(0.5)
             before = await upstream.counts()
@@ -105,7 +105,7 @@ async def redis_cost(rig: Rig, pace: Pace) -> Result:
             f"{cost.total_us:.0f} µs a request, at {cost.served_per_s:,.0f} requests/s "
             f"and {used['items'] / used['calls']:.1f} a call"
         )
-        figures.append(Figure(f"{count} callers", value))
+        figures.append(Figure(f"callers: {count}", value))
     return Result(figures)
 
 
