@@ -86,3 +86,33 @@ async def test_drain_gives_up_in_time(launch, upstream):
     await replica.gateway.drain()
     assert not stuck.done()
     stuck.cancel()
+
+
+async def test_a_leader_that_stops_in_mid_call_fails_no_guest(launch, upstream, redis_server):
+    settings = {"redis_url": redis_server.url, "adaptive": "false", "max_wait_ms": 1000}
+    origin, leader = [await launch(**settings, max_batch_size=2) for _ in range(2)]
+    upstream.hold()
+    [guest] = spawn(embed_all(origin, ["guest"]))
+    await until(lambda: origin.waiting)
+    [own] = spawn(leader.embed("own"))
+    await until(lambda: leader.outlet.batches and upstream.calls)
+    await leader.outlet.stop()
+    upstream.release()
+    await guest
+    assert (await own).status == 500
+
+
+async def test_a_body_that_straddles_a_reload_goes_by_the_new_file(launch, upstream):
+    async with SimulatedUpstream() as old:
+        entry = '[upstreams.b]\nurl = "{}"\nmodels = ["m"]'
+        replica = await launch(entry.format(old.url))
+        await replica.chat("known")
+
+        async def body():
+            yield b'{"model": "m", '
+            await until(lambda: replica.gateway.handler.open)
+            await rewrite(replica, entry.format(upstream.url))
+            yield b'"messages": [{"role": "user", "content": "straddler"}]}'
+
+        await replica.send("/v1/chat/completions", body())
+        assert (old.items, upstream.items) == (["known"], ["straddler"])

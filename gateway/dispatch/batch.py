@@ -107,7 +107,8 @@ class Batch:
         if error:
             log.error("batch_failed", batch_id=self.id, exc_info=error)
         for waiter, member in self._members.items():
-            if not member.done:
+            # A guest of a replica that is stopping is resubmitted by its origin.
+            if not member.done and not (waiter.guest and task.cancelled()):
                 self.answer(member, Reply.of(GatewayError(Code.internal_error)), 1)
             if waiter.batch is self:
                 waiter.batch = None

@@ -1,6 +1,7 @@
 """Everything that goes to one upstream: queueing, leading batches, and delivering outcomes."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from copy import copy
 from typing import Any
@@ -18,6 +19,7 @@ from gateway.dispatch.request import Reply, Request, Terms, Waiter
 from gateway.dispatch.room import Room
 from gateway.errors import Code, GatewayError
 from gateway.formats.base import Job, parse_body
+from gateway.scheduling.controller import Sample
 from gateway.scheduling.fleet import FleetScheduler
 from gateway.scheduling.local import LocalScheduler
 from gateway.scheduling.model import Entry, Flow, Grant, Limits, Scheduler, now_ms, spacing_ms
@@ -251,11 +253,13 @@ class Outlet:
         except msgspec.ValidationError:
             self.lost(entry)
             return
+        self.deliver(self._dequeue(entry), reply)
         # A batch's outcomes come together.
         if reply.sample and reply.batch_id != self._sampled and isinstance(entry.group, Family):
             self._sampled = reply.batch_id
-            entry.group.lesson.controller.observe(reply.sample, now_ms())
-        self.deliver(self._dequeue(entry), reply)
+            with contextlib.suppress(msgspec.ValidationError):
+                sample = msgspec.convert(reply.sample, Sample)
+                entry.group.lesson.controller.observe(sample, now_ms())
 
     def lost(self, entry: Entry) -> None:
         waiter = self._dequeue(entry)

@@ -14,7 +14,6 @@ from yarl import URL
 from gateway.config import DEFAULT, Upstream
 from gateway.errors import Code, GatewayError
 from gateway.formats.base import Job, Json
-from gateway.scheduling.controller import Sample
 from gateway.scheduling.model import Entry, Flow
 from gateway.upstream import query
 from gateway.upstream.client import join_url
@@ -144,8 +143,8 @@ class Reply(msgspec.Struct, array_like=True):
     retry_ms: float | None = None
     # A Stream, for a caller on this replica.
     stream: Any = None
-    # What its call showed of the upstream, for the origin's controller.
-    sample: Sample | None = None
+    # Its call's Sample, for the origin's controller. One that is unreadable costs no answer.
+    sample: Any = None
 
     @classmethod
     def of(cls, error: GatewayError) -> "Reply":

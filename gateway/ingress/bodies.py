@@ -48,7 +48,8 @@ class Body:
     async def chunks(self) -> AsyncIterator[bytes]:
         http = self._http
         # The client is asked for its body only once it is wanted.
-        if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
+        waits = http.headers.get("Expect", "").lower() == "100-continue" and http.version >= (1, 1)
+        if waits and http.transport:
             http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         while True:
             try:

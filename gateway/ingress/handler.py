@@ -93,7 +93,7 @@ class Handler:
             exchange.reply = outcome
             if outcome.stream or exchange.place:
                 return await self._respond_here(http, exchange, outcome)
-            return self._last_if_draining(respond.whole_response(outcome, http.raw_path))
+            return self._last_if_need_be(http, respond.whole_response(outcome, http.raw_path))
         finally:
             exchange.close()
             self.open -= 1
@@ -124,7 +124,11 @@ class Handler:
             return await pass_through(
                 service.outlet, request, None, "unbatchable", upload=body.chunks()
             )
+        callers = self._callers
         raw, plain = await body.read()
+        if callers is not self._callers:
+            # The config changed meanwhile, and the caller's routes may be out of date.
+            caller, noise = self._callers.identify(http.method, target, headers, websocket=False)
         fields = parse_body(plain) if plain else None
         model = self._router.model_of(fields, plain)
         service = self._router.service_for(model)
@@ -185,10 +189,10 @@ class Handler:
             exchange.body.free()
         try:
             if reply.stream:
-                response = self._last_if_draining(respond.streamed_response(reply))
+                response = self._last_if_need_be(http, respond.streamed_response(reply))
                 await respond.relay(http, response, reply, self._settings.upstream_timeout_s)
             else:
-                response = self._last_if_draining(respond.whole_response(reply, http.raw_path))
+                response = self._last_if_need_be(http, respond.whole_response(reply, http.raw_path))
                 await response.prepare(http)
                 # A client that has stopped reading would hold up its session for ever.
                 async with asyncio.timeout(self._settings.upstream_timeout_s):
@@ -197,8 +201,11 @@ class Handler:
             respond.break_off(http, discard=isinstance(error, TimeoutError))
         return response
 
-    def _last_if_draining(self, response: web.StreamResponse) -> web.StreamResponse:
-        if self.draining:
+    def _last_if_need_be(
+        self, http: web.BaseRequest, response: web.StreamResponse
+    ) -> web.StreamResponse:
+        # What is left of an unread body would be taken for the next request, or the reverse.
+        if self.draining or not http.content.is_eof():
             response.force_close()
         return response
 

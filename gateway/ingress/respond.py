@@ -42,6 +42,9 @@ async def relay(
     http: web.BaseRequest, response: web.StreamResponse, reply: Reply, stall_s: float
 ) -> None:
     """Each chunk goes out as it comes, and the next is not read until the client has room."""
+    if http.version < (1, 1) and response.content_length is None:
+        # Only the connection's end can mark this reply's.
+        response.force_close()
     await response.prepare(http)
     try:
         while chunk := await reply.stream.read():

@@ -1,6 +1,7 @@
 """Tunnelling a WebSocket: messages, pings and the close code cross unchanged."""
 
 import asyncio
+import contextlib
 
 import aiohttp
 from aiohttp import WSMsgType, web
@@ -12,6 +13,7 @@ from gateway.upstream.client import Client
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 _NORMAL_CLOSE = 1000
+_CLOSE_S = 10
 
 
 def is_upgrade(http: web.BaseRequest) -> bool:
@@ -39,19 +41,26 @@ async def tunnel(
             max_msg_size=most_bytes,
         )
         await near.prepare(http)
-        closing = asyncio.Event()
-        async with asyncio.TaskGroup() as pumps:
-            pumps.create_task(_pump(http, near, far, closing))
-            pumps.create_task(_pump(http, far, near, closing))
+        pumps = [asyncio.create_task(_pump(*ends)) for ends in ((near, far), (far, near))]
+        try:
+            done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+            if done.pop().result():
+                # The other side may have more to say before it answers the close.
+                await asyncio.wait(pumps, timeout=_CLOSE_S)
+        finally:
+            for pump in pumps:
+                pump.cancel()
+            await asyncio.gather(*pumps, return_exceptions=True)
+        # The only close frames are the peers' own: if one vanished, the other must see that.
+        break_off(http)
         return near
     finally:
         await far.close(code=aiohttp.WSCloseCode.GOING_AWAY)
 
 
-async def _pump(
-    http: web.BaseRequest, source: Socket, sink: Socket, closing: asyncio.Event
-) -> None:
-    try:
+async def _pump(source: Socket, sink: Socket) -> bool:
+    """Returns whether it ended with a close frame."""
+    with contextlib.suppress(ConnectionError):
         while True:
             message = await source.receive()
             match message.type:
@@ -64,17 +73,10 @@ async def _pump(
                 case WSMsgType.PONG:
                     await sink.pong(message.data)
                 case WSMsgType.CLOSE:
-                    # Passed on before it is answered: a client that has its answer hangs up,
-                    # and that cancels this.
-                    closing.set()
-                    reason = (message.extra or "").encode()
-                    for socket in (sink, source):
-                        await socket.close(code=message.data or _NORMAL_CLOSE, message=reason)
-                    return
+                    # Not `close`, which would discard what the sink has yet to say.
+                    code, reason = message.data or _NORMAL_CLOSE, (message.extra or "").encode()
+                    await sink.send_frame(code.to_bytes(2) + reason, WSMsgType.CLOSE)
+                    return True
                 case _:
                     break
-    except ConnectionError:
-        pass
-    # One side vanished without a close frame, and the other must not be told otherwise.
-    if not closing.is_set():
-        break_off(http)
+    return False

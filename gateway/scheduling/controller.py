@@ -9,7 +9,9 @@ it says was in flight, never by what this controller last asked for.
 import math
 from collections import deque
 from statistics import median_low
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
 
 from gateway.scheduling.model import Grant, Tuning
 
@@ -33,13 +35,13 @@ class Sample(NamedTuple):
     """A call that succeeded. Crosses Redis inside a Reply."""
 
     # In flight when it was sent, itself included.
-    calls: int
-    items: int
-    took_ms: float
+    calls: Annotated[int, Meta(ge=1)]
+    items: Annotated[int, Meta(ge=1)]
+    took_ms: Annotated[float, Meta(gt=0, le=1e12)]
     # Its cut left requests waiting.
     backlog: bool
     # What request limits put between calls.
-    spacing_ms: float
+    spacing_ms: Annotated[float, Meta(ge=0, le=1e12)]
     # Its members came in a bunch, as callers in a loop do. None if too few can tell.
     bunched: bool | None
 

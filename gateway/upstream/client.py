@@ -64,15 +64,37 @@ def was_dropped(error: GatewayError) -> bool:
     return isinstance(cause, _DROPS) and not isinstance(cause, aiohttp.ClientConnectorError)
 
 
+def _retrieve(closed: "asyncio.Future[None]") -> None:
+    """Or asyncio would log the error of every pooled connection that is reset."""
+    if not closed.cancelled():
+        closed.exception()
+
+
 class Answer:
     """An upstream's reply whose body may still be arriving. Whoever holds it must close it."""
 
-    __slots__ = ("_response", "headers", "status")
+    __slots__ = ("_closed", "_protocol", "_response", "headers", "status")
 
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
         self.status = response.status
         self.headers = response.headers
+        # A reply that is already whole has given up its connection.
+        self._protocol = response.connection.protocol if response.connection else None
+        self._closed = None if self._protocol is None else self._protocol.closed
+        if self._closed:
+            self._closed.remove_done_callback(_retrieve)
+            self._closed.add_done_callback(_retrieve)
+            self._closed.add_done_callback(self._pass_on_garbling)
+        else:
+            self._pass_on_garbling(None)
+
+    def _pass_on_garbling(self, _: object) -> None:
+        """After bad framing in a body, aiohttp hangs up but leaves its reader waiting for ever."""
+        error = None if self._protocol is None else self._protocol.exception()
+        content = self._response.content
+        if isinstance(error, aiohttp.http.HttpProcessingError) and not content.is_eof():
+            content.set_exception(error)
 
     @property
     def relayed_headers(self) -> list[Header]:
@@ -110,6 +132,8 @@ class Answer:
         return plain if plain is not None and len(plain) <= MAX_REPLY_BYTES else b""
 
     def close(self) -> None:
+        if self._closed:
+            self._closed.remove_done_callback(self._pass_on_garbling)
         # With the body unfinished this drops the connection, which is what stops the upstream.
         self._response.release()
 

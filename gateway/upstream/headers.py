@@ -1,5 +1,6 @@
 """Which headers cross the proxy, and how a held key is sent."""
 
+import re
 import zlib
 from collections.abc import Iterable
 
@@ -43,6 +44,7 @@ PAYER_HEADERS = CREDENTIAL_HEADERS | {
     "anthropic-workspace-id",
 }
 READABLE_ENCODINGS = ("gzip", "x-gzip", "deflate")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _SECRET_WORDS = ("key", "auth", "token", "secret")
 _RETRY_HEADERS = ("retry-after", "retry-after-ms", "x-should-retry")
 
@@ -66,7 +68,12 @@ def end_to_end(headers: CIMultiDictProxy[str]) -> list[Header]:
     dropped = HOP_BY_HOP
     if "Connection" in headers:
         dropped = dropped | named_in_connection(headers["Connection"])
-    return [header for header in headers.items() if header[0].lower() not in dropped]
+    # aiohttp reads control bytes, but refuses to write them.
+    return [
+        (name, value if value.isprintable() else _CONTROL.sub("", value))
+        for name, value in headers.items()
+        if name.lower() not in dropped
+    ]
 
 
 def for_rebuilt_body(headers: Iterable[Header]) -> list[Header]:

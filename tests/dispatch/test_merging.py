@@ -171,3 +171,24 @@ async def test_large_requests_merge_only_within_their_replica(launch, upstream, 
     texts = [text + "." * 2**16 for text in inputs(4)]
     await embed_all(replicas, texts)
     assert sorted(sorted(call.items) for call in upstream.calls) == [texts[::2], texts[1::2]]
+
+
+async def test_a_replica_learns_from_a_call_that_another_led(launch, upstream, redis_server):
+    replicas = [await launch(redis_url=redis_server.url, max_in_flight=1) for _ in range(2)]
+    upstream.hold()
+    [blocker] = spawn(replicas[0].chat("blocker"))
+    await until(lambda: upstream.calls)
+    [calls] = spawn(embed_all(replicas, inputs(2)))
+    await until(lambda: redis_server.command("KEYS", "*:queue"))
+    [queue] = await redis_server.command("KEYS", "*:queue")
+
+    async def both_are_queued():
+        return await redis_server.command("ZCARD", queue) == 3
+
+    await until(both_are_queued)
+    upstream.release()
+    await asyncio.gather(blocker, calls)
+    assert len(upstream.calls) == 2
+    for replica in replicas:
+        [lesson] = replica.outlet.families._lessons.values()
+        assert lesson.controller._estimates.latency.calm.items == 2

@@ -2,13 +2,14 @@
 
 import asyncio
 import gzip
+import json
 import os
 
 import aiohttp
 import pytest
 from aiohttp import web
 
-from tests.support.replica import chat_all, inputs
+from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.upstream import SimulatedUpstream
 from tests.support.valkey import free_port
 from tests.support.waiting import spawn, until
@@ -243,3 +244,50 @@ async def test_own_errors_take_the_routes_shape(launch):
     assert openai.error == (502, "upstream_unreachable")
     assert (anthropic.json["type"], anthropic.json["error"]["type"]) == ("error", "api_error")
     assert "upstream" in ollama.json["error"] and "upstream" in cohere.json["message"]
+
+
+@pytest.mark.parametrize("merged", [True, False])
+async def test_bad_framing_in_a_reply_fails_it_and_frees_its_slot(launch, upstream, merged):
+    async def garbles(call):
+        response = await call.open_stream()
+        await response.write(b"{")
+        await asyncio.sleep(0.05)
+        call.http.transport.write(b"HTTP/1.1 500 Oops\r\n\r\n")
+        await asyncio.Event().wait()
+
+    upstream.behave, replica = garbles, await launch(**when_full(2), max_in_flight=1)
+    if merged:
+        replies = await asyncio.gather(replica.embed("a"), replica.embed("b"))
+        assert {reply.error for reply in replies} == {(502, "upstream_unreachable")}
+    else:
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await replica.chat("a")
+    upstream.behave = None
+    await chat_all(replica, ["after"])
+
+
+async def test_odd_header_bytes_cost_no_caller_its_reply(launch, upstream, redis_server):
+    async def odd(call):
+        body = json.dumps(call.document()).encode()
+        head = b"HTTP/1.1 200 OK\r\nX-Note: a\x01b\r\nX-Name: caf\xe9\r\nContent-Length: %d\r\n\r\n"
+        call.http.transport.write(head % len(body) + body)
+        call.http.transport.close()
+
+    upstream.behave = odd
+    replicas = [await launch(redis_url=redis_server.url, **when_full(2)) for _ in range(2)]
+    assert {reply.headers["X-Note"] for reply in await embed_all(replicas, inputs(2))} == {"ab"}
+    assert len(upstream.calls) == 1
+
+
+async def test_a_stream_to_an_old_keep_alive_client_ends_with_its_connection(launch, upstream):
+    async def streams(call):
+        response = await call.open_stream()
+        await asyncio.sleep(0.05)
+        await response.write(b"all of it")
+        return response
+
+    upstream.behave = streams
+    reader, writer = await asyncio.open_connection(*(await launch()).gateway.addresses[0])
+    writer.write(b"GET /x HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
+    assert (await asyncio.wait_for(reader.read(), 15)).endswith(b"\r\n\r\nall of it")
+    writer.close()

@@ -82,3 +82,22 @@ async def test_redirect_is_not_followed(launch, upstream, http):
     with pytest.raises(aiohttp.WSServerHandshakeError):
         await http.ws_connect(f"{(await launch()).url}/v1/realtime")
     assert len(upstream.calls) == 1
+
+
+async def test_a_close_loses_no_message_while_the_client_is_still_talking(launch, upstream, http):
+    async def says_goodbye(call):
+        socket = web.WebSocketResponse()
+        await socket.prepare(call.http)
+        for number in range(300):
+            await socket.send_str(str(number))
+        await socket.close(code=4001)
+        return socket
+
+    upstream.behave, replica = says_goodbye, await launch()
+    for _ in range(5):
+        async with http.ws_connect(f"{replica.url}/v1/realtime") as socket:
+            heard = 0
+            async for _ in socket:
+                heard += 1
+                await socket.send_str("more")
+            assert (heard, socket.close_code) == (300, 4001)

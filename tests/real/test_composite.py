@@ -29,7 +29,7 @@ SHARED = [
     {"role": "user", "content": '{"1":"We met in Lima.","2":"Oslo is cold.","3":"Fly to Cairo!"}'},
     {"role": "assistant", "content": '{"1":"Lima","2":"Oslo","3":"Cairo"}'},
 ]
-QUESTIONS = ["Paris is big.", 'They said "Tokyo".', "Rome is old.\nGo there."]
+QUESTIONS = ["Paris is big.\nGo there.", 'They said "Tokyo".', "Rome is old.\nGo there."]
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 
 streamed_and_not = pytest.mark.parametrize("fields", [{}, STREAM], ids=["whole", "streamed"])
@@ -100,11 +100,18 @@ async def test_each_caller_gets_the_text_written_for_it(smol, start_gateway, fie
     ids, answers = ids_by_question(packed), finished_answers(written_text(packed))
     assert packed.request["messages"][: len(SHARED)] == SHARED
     assert packed.request["max_tokens"] > 24 * len(QUESTIONS)
-    assert_one_batch(replies, "composite")
-    assert later == []
-    expected = [(answers[ids[question]], "stop") for question in QUESTIONS]
-    assert len(set(expected)) > 1, "a mix-up would not show"
-    assert list(map(chat_answer, replies)) == expected
+    written = {question: answers[ids[question]] for question in QUESTIONS}
+    # An answer that only copies its question is asked for again.
+    copied = [question for question in QUESTIONS if written[question] == question]
+    assert asked_alone(later) == sorted(copied)
+    assert len({written[q] for q in QUESTIONS if q not in copied}) > 1, "a mix-up would not show"
+    written |= {call.request["messages"][-1]["content"]: written_text(call) for call in later}
+    for question, reply in zip(QUESTIONS, replies, strict=True):
+        assert reply.headers["X-Batchgate-Mode"] == (
+            "direct" if question in copied else "composite"
+        )
+        assert chat_answer(reply)[0] == written[question]
+        assert question in copied or chat_answer(reply)[1] == "stop"
     assert len(set(map(reply_id, replies))) == len(replies)
 
 
@@ -144,15 +151,16 @@ async def test_answers_that_the_limit_cut_off_are_asked_for_again(smol, start_ga
     assert list(map(chat_answer, replies)) == list(map(chat_answer, direct))
 
 
-async def test_a_reply_that_only_copies_the_items_is_not_passed_on(smol, start_gateway):
+async def test_an_answer_that_only_copies_its_item_is_not_passed_on(smol, start_gateway):
     request = {"shared": [SYSTEM], "max_tokens": 6}
     direct = await each(chat, smol.url, QUESTIONS, **request)
     replies, packed, later = await ask_together(smol, start_gateway, chat, **request)
 
-    copies = {key: question for question, key in ids_by_question(packed).items()}
-    assert finished_answers(written_text(packed)) == copies
-    assert asked_alone(later) == sorted(QUESTIONS)
-    assert list(map(chat_answer, replies)) == list(map(chat_answer, direct))
+    ids, answers = ids_by_question(packed), finished_answers(written_text(packed))
+    copied = [question for question in QUESTIONS if answers[ids[question]] == question]
+    assert asked_alone(later) == sorted(copied) != []
+    for place in map(QUESTIONS.index, copied):
+        assert chat_answer(replies[place]) == chat_answer(direct[place])
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
