@@ -142,6 +142,9 @@ class Gateway:
             service.outlet.reconfigure(config.upstreams[name])
             if name != DEFAULT and service in fresh:
                 self._duties[service] = asyncio.create_task(keep_warm(service))
+        # Before callers' own names use up the label's values.
+        for name in config.tenants:
+            self.recorder.metrics.tenant.admit(name)
         self.config, self.services = config, services
         self.handler.configure(config, services)
 

@@ -17,7 +17,7 @@ from gateway.dispatch.lessons import Evidence
 from gateway.dispatch.member import Member
 from gateway.dispatch.request import Reply, Waiter
 from gateway.errors import Code, GatewayError
-from gateway.scheduling.controller import Sample
+from gateway.scheduling.latency import Sample
 from gateway.scheduling.model import Grant, now_ms
 from gateway.upstream.signals import Fault
 

@@ -24,7 +24,7 @@ from gateway.dispatch.streams import Pipe, Relay
 from gateway.errors import Code, GatewayError
 from gateway.formats.base import Merged, Piece, SplitError
 from gateway.formats.usage import apportion
-from gateway.scheduling.controller import Sample
+from gateway.scheduling.latency import Sample
 from gateway.scheduling.model import Feedback, Grant, Pace, now_ms
 from gateway.upstream.client import Answer, was_dropped
 from gateway.upstream.headers import (

@@ -72,6 +72,10 @@ class Families:
         if family is None or family.edition != family.lesson.edition:
             family = self._make(digest, request, form, job)
             remember(self._families, digest.key, family)
+        tuning = family.lesson.controller.tuning
+        if family.tuned and family.rules.tuning is not tuning:
+            # The queue forgets an idle merge key, and starts it again from here.
+            family.rules = family.rules._replace(tuning=tuning)
         return family
 
     def alone(self, family: Family) -> Family:

@@ -15,12 +15,13 @@ from gateway.dispatch.deadlines import Deadlines
 from gateway.dispatch.families import Families, Family, remember, ticket_group
 from gateway.dispatch.faults import MAX_SHARED_ERROR_BYTES, quotes_any
 from gateway.dispatch.member import Member
+from gateway.dispatch.payload import with_trace, without_trace
 from gateway.dispatch.request import Reply, Request, Terms, Waiter
 from gateway.dispatch.room import Room
 from gateway.errors import Code, GatewayError
 from gateway.formats.base import Job, parse_body
-from gateway.scheduling.controller import Sample
 from gateway.scheduling.fleet import FleetScheduler
+from gateway.scheduling.latency import Sample
 from gateway.scheduling.local import LocalScheduler
 from gateway.scheduling.model import Entry, Flow, Grant, Limits, Scheduler, now_ms, spacing_ms
 from gateway.scheduling.queue import Queue
@@ -28,7 +29,6 @@ from gateway.scheduling.session import key_prefix
 from gateway.settings import Settings
 from gateway.telemetry.calls import Calls
 from gateway.telemetry.recorder import Recorder
-from gateway.telemetry.traces import with_trace, without_trace
 from gateway.upstream.client import Client
 from gateway.upstream.headers import for_rebuilt_body, inflate, retry_advice
 

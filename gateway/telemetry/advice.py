@@ -88,8 +88,8 @@ _ALONE = {
     ),
     "sparse": (
         "No similar request was waiting",
-        "Normal in light traffic. To merge more, send requests concurrently or raise "
-        "BATCHGATE_MAX_WAIT_MS.",
+        "Normal in light traffic. To merge more, send requests concurrently, or make them wait "
+        "with BATCHGATE_ADAPTIVE=false and a higher BATCHGATE_MAX_WAIT_MS.",
     ),
     "full": (
         "The request filled a call by itself",

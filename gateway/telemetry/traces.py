@@ -12,7 +12,6 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from gateway.upstream.headers import Header
 
-_TRACEPARENT_LENGTH = 55
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 # By how a path ends, with the GenAI conventions' operation. The rest of a path is the caller's
 # own text, so only the ending is ever recorded.
@@ -42,18 +41,6 @@ def _route_of(tail: str) -> str:
 def operation_of(path: str) -> str:
     """ "" for a path that is not known to run a model."""
     return _ROUTES.get(_route_of(path[-_LONGEST_ROUTE:]), "")
-
-
-def with_trace(traceparent: str, body: bytes) -> bytes:
-    """A request as it travels, sealed, to whichever replica leads its batch."""
-    return traceparent.encode() + body if traceparent else body
-
-
-def without_trace(payload: bytes) -> tuple[str, bytes]:
-    # The body is a JSON object, so it cannot begin as a traceparent does.
-    if not payload.startswith(b"00-"):
-        return "", payload
-    return payload[:_TRACEPARENT_LENGTH].decode("latin-1"), payload[_TRACEPARENT_LENGTH:]
 
 
 def _traceparent(span: Span) -> str:

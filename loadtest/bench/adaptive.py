@@ -1,6 +1,7 @@
 """The default settings against hand tuning, and against no gateway at all."""
 
 import asyncio
+from statistics import median
 from typing import Any
 
 from loadtest.bench.row import Pace, Panel, Result, at_most
@@ -37,6 +38,14 @@ async def _p99_ms(gateway: Gateway, times_s: list[float], delay_s: float = 0.0) 
     return tally.after(LEAD_IN_S).percentile_ms(99)
 
 
+async def _in_turns(
+    gateways: dict[str, Gateway], times_s: list[float], rounds: range
+) -> dict[str, float]:
+    """Each one's median p99."""
+    seen = [{name: await _p99_ms(each, times_s) for name, each in gateways.items()} for _ in rounds]
+    return {name: median(one[name] for one in seen) for name in gateways}
+
+
 async def serial(rig: Rig, pace: Pace) -> Result:
     """A simulated upstream that takes one call at a time, 20 ms + 0.25 ms an item"""
     gateways = {
@@ -47,14 +56,14 @@ async def serial(rig: Rig, pace: Pace) -> Result:
     sparse_s = poisson((5, LEAD_IN_S + pace.seconds(30)))
     runs = (_p99_ms(gateway, sparse_s, 0.037 * i) for i, gateway in enumerate(gateways.values()))
     p99_ms = {"5/s": dict(zip(gateways, await asyncio.gather(*runs), strict=True))}
-    busy_s = pace.seconds(3)
-    # The step comes first, while every gateway has seen only light traffic.
+    busy_s = pace.seconds(2)
+    # The step comes first, so that its first round finds gateways that have seen no load.
     for load, times_s in (
         ("20 to 600/s", poisson((20, 2 * LEAD_IN_S), (600, max(1, pace.seconds(2))))),
         ("200/s", poisson((200, LEAD_IN_S + busy_s))),
         ("600/s", poisson((600, LEAD_IN_S + busy_s))),
     ):
-        p99_ms[load] = {name: await _p99_ms(gateway, times_s) for name, gateway in gateways.items()}
+        p99_ms[load] = await _in_turns(gateways, times_s, pace.rounds(3))
 
     figures = []
     for load, by_setting in p99_ms.items():

@@ -85,7 +85,9 @@ async def batch_size(rig: Rig, pace: Pace) -> Result:
     )
     gateways = zip(BATCH_SIZES, await asyncio.gather(*starts), strict=True)
     ways = {str(size): Way(gateway, max(BATCH_SIZES)) for size, gateway in gateways}
+    ways["direct"] = Way(model, max(BATCH_SIZES))
     tallies = await _take_turns(ways, reference, pace.rounds(2), 1.2)
+    direct_per_s = tallies.pop("direct").served_per_s
     figures = [
         Figure(
             f"batches of {size}",
@@ -94,7 +96,11 @@ async def batch_size(rig: Rig, pace: Pace) -> Result:
         )
         for size, tally in tallies.items()
     ]
-    rates = {"": [(int(size), tally.served_per_s) for size, tally in tallies.items()]}
+    figures.append(Figure("direct", f"{direct_per_s:.0f} requests/s"))
+    rates = {
+        "batchgate, one call at a time": [(int(n), t.served_per_s) for n, t in tallies.items()],
+        "direct calls": [(size, direct_per_s) for size in BATCH_SIZES],
+    }
     waits = {
         f"p{percent}": [
             (int(size), tally.percentile_ms(percent)) for size, tally in tallies.items()

@@ -192,3 +192,13 @@ async def test_a_replica_learns_from_a_call_that_another_led(launch, upstream, r
     for replica in replicas:
         [lesson] = replica.outlet.families._lessons.values()
         assert lesson.controller._estimates.latency.calm.items == 2
+
+
+async def test_what_was_learned_outlasts_an_idle_spell(launch):
+    replica = await launch()
+    for text in inputs(4):
+        await embed_all(replica, [text])
+    [family] = replica.outlet.families._families.values()
+    learned = family.lesson.controller.tuning
+    await embed_all(replica, ["next"])
+    assert family.rules.tuning is learned

@@ -141,14 +141,15 @@ async def test_answers_that_the_limit_cut_off_are_asked_for_again(smol, start_ga
     # The schema forces an answer longer than the whole composite reply may be.
     endless = own_schema({"type": "string", "minLength": 900})
     request = {"shared": [SYSTEM], "max_tokens": 8, **endless, **fields}
-    direct = await each(chat, smol.url, QUESTIONS, **request)
     replies, packed, later = await ask_together(smol, start_gateway, chat, **request)
 
     ids_by_question(packed)
     assert finished_answers(written_text(packed)) == {}
     assert asked_alone(later) == sorted(QUESTIONS)
     assert {reply.headers["X-Batchgate-Reason"] for reply in replies} == {"fallback"}
-    assert list(map(chat_answer, replies)) == list(map(chat_answer, direct))
+    # Not against direct calls: the server's rounding depends on what else it is running.
+    written = {call.request["messages"][-1]["content"]: written_text(call) for call in later}
+    assert list(map(chat_answer, replies)) == [(written[each], "length") for each in QUESTIONS]
 
 
 async def test_an_answer_that_only_copies_its_item_is_not_passed_on(smol, start_gateway):

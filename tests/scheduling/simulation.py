@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.scheduling.controller import Controller, Sample
+from gateway.scheduling.controller import Controller
+from gateway.scheduling.latency import Sample
 from gateway.scheduling.model import (
     Entry,
     Feedback,
@@ -98,7 +99,9 @@ class Outcome:
 
 
 class Simulation:
-    def __init__(self, upstream, gateway=None, seed=1):
+    def __init__(self, upstream, gateway=None, seed=1, lengths=(1,)):
+        """A request's text is one of `lengths`, and is as much work as that many short ones."""
+        self._lengths, self._texts = lengths, random.Random(seed + 7)
         self.upstream, self._gateway = upstream, gateway or Gateway()
         gateway = self._gateway
         self._rng, self._arrivals = random.Random(seed), random.Random(-seed - 1000)
@@ -172,7 +175,8 @@ class Simulation:
         heapq.heappush(self._events, (at_ms, next(self._order), action, arguments))
 
     def _arrive(self, origin, then=None):
-        entry = Entry(self._arrivals.choice(self._groups), FLOW, 1, 1, self._now_ms)
+        length = self._texts.choice(self._lengths)
+        entry = Entry(self._arrivals.choice(self._groups), FLOW, 1, length, self._now_ms)
         self._callers[entry] = origin, then
         self._queue.add(entry, self._now_ms)
         return origin
@@ -197,7 +201,7 @@ class Simulation:
             return
         while 0 < upstream.workers <= len(self._free_at_ms):
             at_ms = max(at_ms, heapq.heappop(self._free_at_ms))
-        at_ms += upstream.work_ms(items, self._rng)
+        at_ms += upstream.work_ms(sum(member.tokens for member in grant.members), self._rng)
         if upstream.workers:
             heapq.heappush(self._free_at_ms, at_ms)
         at_ms, self._stall_ms = at_ms + self._rng.uniform(*HOP_MS) + self._stall_ms, 0

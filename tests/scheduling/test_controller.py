@@ -46,6 +46,25 @@ def test_large_calls_are_not_taken_for_a_queue(replicas):
     assert served(Gateway(replicas=replicas)) > 0.9 * served(Gateway(adaptive=False))
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("upstream", "rate_per_s", "lengths"),
+    [
+        (Upstream(100, 0.05), 50, [20] * 9 + [8000]),
+        (Upstream(50, 1), 30, [1, 1, 500]),
+        (Upstream(50, 0.2), 100, [1, 1, 500]),
+        (Upstream(100, 20), 200, [1]),
+    ],
+)
+def test_long_texts_do_not_get_a_parallel_upstream_throttled(upstream, rate_per_s, lengths, seed):
+    def run(gateway):
+        return Simulation(upstream, gateway, seed, lengths).poisson((rate_per_s, 30)).run()
+
+    adaptive, plain = run(Gateway()), run(Gateway(adaptive=False))
+    assert adaptive.percentile_ms(100) < 8000
+    assert adaptive.between(12).p99_ms < 1.5 * plain.between(12).p99_ms
+
+
 def test_batches_widen_under_a_spike_and_narrow_after_it():
     outcome = Simulation(SERIAL).poisson((20, 2), (1000, 2), (20, 4)).run()
     before, during, after = outcome.between(0, 2), outcome.between(2, 4), outcome.between(5)
