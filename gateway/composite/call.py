@@ -13,7 +13,7 @@ from gateway.composite.nesting import fits, nest
 from gateway.composite.prompt import Shape
 from gateway.formats import slices
 from gateway.formats.base import SHORT_TOKENS, Demux, Format, Job, Json, Merged, Part, SplitError
-from gateway.formats.items import estimate_tokens, output_limit, read_items
+from gateway.formats.items import estimate_tokens, is_text_part, output_limit, read_items
 from gateway.formats.usage import count_tokens, share_usage
 from gateway.upstream.profiles import Profile
 
@@ -150,18 +150,9 @@ def _user_text(message: Any) -> str | None:
     if any(message[name] is not None for name in message.keys() - {"role", "content"}):
         return None
     content = message.get("content")
-    if type(content) is list and all(map(_is_plain_text, content)):
+    if type(content) is list and all(map(is_text_part, content)):
         return "\n".join(part["text"] for part in content)
     return content if type(content) is str else None
-
-
-def _is_plain_text(part: Any) -> bool:
-    return (
-        type(part) is dict
-        and len(part) == 2
-        and part.get("type") == "text"
-        and type(part.get("text")) is str
-    )
 
 
 class _Call(Merged):

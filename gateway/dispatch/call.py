@@ -26,7 +26,7 @@ from gateway.formats.base import Merged, Piece, SplitError
 from gateway.formats.usage import apportion
 from gateway.scheduling.latency import Sample
 from gateway.scheduling.model import Feedback, Grant, Pace, now_ms
-from gateway.upstream.client import Answer, was_dropped
+from gateway.upstream.client import Answer, is_drop
 from gateway.upstream.headers import (
     Header,
     for_rebuilt_body,
@@ -75,7 +75,8 @@ class Call:
             self._record.failed(error)
             if error.code is Code.upstream_unreachable and not self._answered:
                 self._refund()
-                if len(self._members) > 1 and self._family.form.repeatable and was_dropped(error):
+                may_resend = len(self._members) > 1 and self._family.form.repeatable
+                if may_resend and is_drop(error.__cause__):
                     # One item may be what brings the connection down.
                     return Failure(Fault.SERVER, outage=error)
             self._tell_all(Reply.of(error))

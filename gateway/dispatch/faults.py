@@ -10,7 +10,7 @@ from gateway.errors import GatewayError
 from gateway.upstream.signals import Fault
 
 MAX_SHARED_ERROR_BYTES = 2**16
-# What a failed request is charged at most. Nothing would let a flood of them keep its turn.
+# What a failed request is charged at most. Were it free, a flood of them would keep its turn.
 FAILED_TOKENS = 64
 
 _NOT_WORD = re.compile(r"\\[nrt]|[\W_]+")

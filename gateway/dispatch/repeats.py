@@ -21,10 +21,10 @@ def is_repeatable(body: Json) -> bool:
 
 def _has_server_tool(body: Json) -> bool:
     tools = body.get("tools")
-    kinds = (
-        (tool.get("type") for tool in tools if type(tool) is dict) if type(tools) is list else ()
+    return type(tools) is list and any(
+        type(tool) is dict and tool.get("type") not in (None, "function", "custom")
+        for tool in tools
     )
-    return any(kind not in (None, "function", "custom") for kind in kinds)
 
 
 def keepable(reply: Reply) -> Kept | None:

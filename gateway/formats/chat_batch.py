@@ -12,7 +12,7 @@ from gateway.formats.choices import (
     MergedChoices,
     choice_bytes,
 )
-from gateway.formats.items import can_share, estimate_tokens, output_limit
+from gateway.formats.items import can_share, estimate_tokens, is_text_part, output_limit
 from gateway.upstream.profiles import Profile
 
 _MESSAGE_FRAME_TOKENS = 4
@@ -115,15 +115,6 @@ def _conversation_tokens(messages: Any) -> int | None:
 def _texts(content: Any) -> list[str] | None:
     if type(content) is str:
         return [content]
-    if type(content) is not list or not all(map(_is_text_part, content)):
+    if type(content) is not list or not all(map(is_text_part, content)):
         return None
     return [part["text"] for part in content]
-
-
-def _is_text_part(part: Any) -> bool:
-    return (
-        type(part) is dict
-        and len(part) == 2
-        and part.get("type") == "text"
-        and type(part.get("text")) is str
-    )

@@ -27,6 +27,16 @@ def _is_text(value: Any) -> bool:
     return type(value) is str and bool(value) and not value.isspace()
 
 
+def is_text_part(part: Any) -> bool:
+    """Whether a part of a message's content is text and nothing else."""
+    return (
+        type(part) is dict
+        and len(part) == 2
+        and part.get("type") == "text"
+        and type(part.get("text")) is str
+    )
+
+
 def _is_tokens(value: Any) -> bool:
     return (
         type(value) is list

@@ -54,9 +54,9 @@ class Concurrency:
             self._trust = min(2 * self._trust + _TRUST, _MOST_TRUST)
         unqueued = self._trust > _TRUST and point.ms < _SLOW * self._latency.least_ms
         self.roomy = max(0.98 * self.roomy, point.calls * unqueued)
+        # Holding calls back has made them slower than the queue ever did.
         backfired = point.calls <= self.calls and point.ms > 2 * self._queued_ms
         if self.limited and (self._trust > _TRUST or backfired):
-            # That, or holding calls back has made them slower than the queue ever did.
             self._change(max(2 * self.calls, FIRST_CALLS), now_ms, limited=False)
         if began_ms < self._changed_ms:
             return

@@ -58,9 +58,8 @@ def _failure(error: BaseException) -> GatewayError:
     return GatewayError(Code.upstream_timeout if silent else Code.upstream_unreachable)
 
 
-def was_dropped(error: GatewayError) -> bool:
+def is_drop(cause: BaseException | None) -> bool:
     """Whether the upstream took the connection, and then closed it without a reply."""
-    cause = error.__cause__
     return isinstance(cause, _DROPS) and not isinstance(cause, aiohttp.ClientConnectorError)
 
 
@@ -192,8 +191,8 @@ class Client:
         try:
             try:
                 return await self._send(self._session, method, url, headers, body)
-            except _DROPS as error:
-                if not repeat or isinstance(error, aiohttp.ClientConnectorError):
+            except _FAILURES as error:
+                if not (repeat and is_drop(error)):
                     raise
             return await self._send(self._fresh_session, method, url, headers, body)
         except _FAILURES as error:
