@@ -9,17 +9,17 @@ import structlog
 from aiohttp import web
 
 from gateway import __version__
-from gateway.config import DEFAULT, Config, load_config
-from gateway.dispatch.room import Room
-from gateway.dispatch.service import Service
-from gateway.dispatch.warmth import keep_warm
-from gateway.ingress.handler import Handler
-from gateway.settings import MB, PREFIX, SettingError, Settings
-from gateway.telemetry.admin import admin_app
-from gateway.telemetry.history import History
+from gateway.admin.history import History
+from gateway.admin.routes import admin_app
+from gateway.config.file import DEFAULT, Config, load_config
+from gateway.config.settings import MB, PREFIX, SettingError, Settings
+from gateway.config.values import Address
+from gateway.pipeline.admission import Room
+from gateway.pipeline.keep_warm import keep_warm
+from gateway.pipeline.planner import Service
+from gateway.server.handler import Handler
 from gateway.telemetry.recorder import Recorder
 from gateway.upstream.client import MAX_HEADER_BYTES, join_url
-from gateway.values import Address
 
 log = structlog.get_logger()
 

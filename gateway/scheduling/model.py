@@ -4,7 +4,6 @@ Times are milliseconds. A limit of 0 is no limit. The named tuples go to Lua as 
 order of their fields is part of the Redis format.
 """
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
@@ -12,10 +11,6 @@ from typing import Any, NamedTuple, Protocol
 
 # The share of a rate limit that is used: providers check short windows, and timing has jitter.
 PACE_MARGIN = 0.97
-
-
-def now_ms() -> float:
-    return time.monotonic() * 1000
 
 
 def spacing_ms(per_minute: float | None, margin: float = PACE_MARGIN) -> float:

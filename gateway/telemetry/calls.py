@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from gateway.config import Upstream
-from gateway.dispatch.member import Member
-from gateway.dispatch.request import Reply, Request
+from gateway.clock import now_ms
+from gateway.config.file import Upstream
 from gateway.errors import GatewayError
-from gateway.scheduling.model import now_ms
+from gateway.pipeline.member import Member
+from gateway.pipeline.request import Reply, Request
+from gateway.pipeline.savings import saved_by_composite
 from gateway.telemetry import metrics as names
 from gateway.telemetry.recorder import LEFT, Recorder
-from gateway.telemetry.savings import saved_by_composite
 from gateway.telemetry.series import shown
 from gateway.telemetry.traces import CallSpan, operation_of
 from gateway.upstream.client import join_url
 from gateway.upstream.headers import Header
 
 if TYPE_CHECKING:
-    from gateway.dispatch.families import Family
+    from gateway.pipeline.groups import Family
 
 log = structlog.get_logger()
 

@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from gateway import __version__
-from gateway.telemetry.collect import collect
+from gateway.admin.collect import collect
 from gateway.telemetry.traces import Tracer
 
 if TYPE_CHECKING:

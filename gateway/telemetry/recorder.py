@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 import structlog
 from aiohttp import web
 
-from gateway.dispatch.faults import Failure
-from gateway.dispatch.request import Reply
+from gateway.clock import now_ms
 from gateway.errors import Code
-from gateway.scheduling.model import now_ms
-from gateway.telemetry.apart import Apart
+from gateway.pipeline.diagnostics import Apart
+from gateway.pipeline.faults import Failure
+from gateway.pipeline.request import Reply
+from gateway.pipeline.savings import tokens_in
 from gateway.telemetry.metrics import PRIORITIES, Metrics
-from gateway.telemetry.savings import tokens_in
 from gateway.telemetry.traces import Tracer
-from gateway.upstream.signals import Fault
+from gateway.upstream.faults import Fault
 
 if TYPE_CHECKING:
-    from gateway.ingress.handler import Exchange
+    from gateway.server.handler import Exchange
 
 log = structlog.get_logger()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from multidict import CIMultiDictProxy
 
-from gateway.upstream.profiles import Profile
+from gateway.config.profiles import Profile
 
 Header = tuple[str, str]
 

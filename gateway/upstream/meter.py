@@ -3,7 +3,7 @@
 import re
 import zlib
 
-from gateway.formats.usage import count_tokens
+from gateway.batching.usage import count_tokens
 from gateway.upstream.headers import READABLE_ENCODINGS
 
 # Inside a JSON string a quote is escaped, so a model's text cannot match.

@@ -3,8 +3,8 @@ import json
 import pytest
 import yaml
 
-from gateway.config import key_digest
-from gateway.settings import load_settings
+from gateway.config.file import key_digest
+from gateway.config.settings import load_settings
 from tests.deploy.cluster import accepted, as_pod
 from tests.deploy.environments import CHART, PROJECT, container_environment, documents, pod_spec
 from tests.deploy.programs import check_offline

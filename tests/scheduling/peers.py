@@ -9,13 +9,14 @@ from collections import deque
 
 import msgspec
 
-from gateway.scheduling.address import parse_redis_url
-from gateway.scheduling.fleet import FleetScheduler
-from gateway.scheduling.link import LinkError
-from gateway.scheduling.local import LocalScheduler
-from gateway.scheduling.model import Entry, Flow, Flush, Group, Limits, Rules, Tuning, now_ms
-from gateway.scheduling.queue import Queue
-from gateway.scheduling.session import key_prefix
+from gateway.clock import now_ms
+from gateway.config.redis_url import parse_redis_url
+from gateway.scheduling.local.queue import Queue
+from gateway.scheduling.local.scheduler import LocalScheduler
+from gateway.scheduling.model import Entry, Flow, Flush, Group, Limits, Rules, Tuning
+from gateway.scheduling.redis.link import LinkError
+from gateway.scheduling.redis.scheduler import FleetScheduler
+from gateway.scheduling.redis.session import key_prefix
 from tests.support.waiting import until
 
 HIGH, NORMAL, LOW = 0, 1, 2

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.scheduling.controller import Controller
-from gateway.scheduling.latency import Sample
+from gateway.pipeline.pacing import pace_after_429, reported_pace
+from gateway.scheduling.adaptive.controller import Controller
+from gateway.scheduling.adaptive.latency import Sample
+from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.model import (
     Entry,
     Feedback,
@@ -22,8 +24,6 @@ from gateway.scheduling.model import (
     Tuning,
     spacing_ms,
 )
-from gateway.scheduling.queue import Queue
-from gateway.upstream.pacing import pace_after_429, reported_pace
 
 FLOW = Flow("1" + "a" * 16)
 # What a call costs on its way there, and again on its way back.

@@ -3,8 +3,8 @@
 import pytest
 from structlog.testing import capture_logs
 
-from gateway.scheduling.address import parse_redis_url
-from gateway.scheduling.link import LinkError, locate
+from gateway.config.redis_url import parse_redis_url
+from gateway.scheduling.redis.link import LinkError, locate
 from tests.scheduling.deployments import (
     ADMIN_PASSWORD,
     LOGIN,

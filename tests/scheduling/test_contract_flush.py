@@ -2,7 +2,8 @@
 
 import pytest
 
-from gateway.scheduling.model import Feedback, Flush, Limits, Tuning, now_ms
+from gateway.clock import now_ms
+from gateway.scheduling.model import Feedback, Flush, Limits, Tuning
 from tests.scheduling.peers import HIGH, NEVER_MS, flow, group
 from tests.support.waiting import until
 

@@ -4,7 +4,8 @@ from collections import Counter
 
 import pytest
 
-from gateway.scheduling.model import Feedback, Limits, Pace, now_ms
+from gateway.clock import now_ms
+from gateway.scheduling.model import Feedback, Limits, Pace
 from tests.scheduling.peers import HIGH, LOW, NEVER_MS, NORMAL, flow, group
 
 # Late timers may be made up for by this much, and Redis keeps whole milliseconds.

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from gateway.scheduling.messages import Results, encode, results_label
-from gateway.scheduling.seal import seal, unseal
+from gateway.scheduling.redis.encryption import seal, unseal
+from gateway.scheduling.redis.messages import Results, encode, results_label
 from tests.scheduling.peers import NEVER_MS, SECRET, answer_to, flow, group
 from tests.support.waiting import until
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gateway.scheduling.link import LinkError
+from gateway.scheduling.redis.link import LinkError
 from tests.scheduling.deployments import USER, Sentinel
 from tests.scheduling.peers import NEVER_MS, answer_to, group
 from tests.support.waiting import until

@@ -8,7 +8,8 @@ from collections import Counter
 
 import pytest
 
-from gateway.scheduling.model import Feedback, Flush, Pace, Tuning, now_ms
+from gateway.clock import now_ms
+from gateway.scheduling.model import Feedback, Flush, Pace, Tuning
 from tests.scheduling.deployments import Sentinel
 from tests.scheduling.peers import HIGH, Peer, answer_to, flow, group
 from tests.support.waiting import until

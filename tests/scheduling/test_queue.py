@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.scheduling.local.queue import Queue
+from gateway.scheduling.local.ranking import Ranking
+from gateway.scheduling.local.state import FADE_MS, IDLE_MS, PACE_MEMORY_MS
 from gateway.scheduling.model import NO_FEEDBACK, Feedback, Flush, Grant, Limits, Pace, spacing_ms
-from gateway.scheduling.queue import Queue
-from gateway.scheduling.ranking import Ranking
-from gateway.scheduling.state import FADE_MS, IDLE_MS, PACE_MEMORY_MS
 from tests.scheduling.peers import HIGH, NEVER_MS, entry, flow, group
 
 

@@ -8,7 +8,6 @@ import re
 import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from gateway.scheduling import messages
 from gateway.scheduling.model import (
     Feedback,
     Flow,
@@ -20,7 +19,8 @@ from gateway.scheduling.model import (
     Rules,
     Tuning,
 )
-from gateway.scheduling.session import FORMAT, KEY_TTL_MS, key_prefix
+from gateway.scheduling.redis import messages
+from gateway.scheduling.redis.session import FORMAT, KEY_TTL_MS, key_prefix
 from tests.scheduling.peers import NEVER_MS, SECRET, answer_to, group
 from tests.support.waiting import until
 

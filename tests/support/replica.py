@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass
 
 from gateway.app import Gateway
-from gateway.config import load_config
-from gateway.settings import load_settings
+from gateway.config.file import load_config
+from gateway.config.settings import load_settings
 from tests.support.upstream import text_for, vector_of
 from tests.support.waiting import until
 

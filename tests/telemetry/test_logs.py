@@ -12,7 +12,7 @@ from aiohttp import web
 from gateway.telemetry.logs import Throttle
 from tests.support.replica import embed_all, inputs
 from tests.support.upstream import refusal, text_for
-from tests.telemetry.watching import Collector, fetch, running
+from tests.support.watching import Collector, fetch, running
 
 PROJECT = Path(__file__).parents[2]
 IN_PAIRS = {

@@ -11,7 +11,7 @@ from gateway.telemetry.series import MOST_SERIES, Label, counter, quantile, tota
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.upstream import refusal
 from tests.support.waiting import spawn, until
-from tests.telemetry.watching import Scrape, fetch, scrape
+from tests.support.watching import Scrape, fetch, scrape
 
 MANUAL = Path(__file__).parents[2] / "docs" / "observability.md"
 

@@ -11,7 +11,7 @@ from gateway.telemetry.export import Export, is_wanted
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.upstream import refusal
 from tests.support.waiting import until
-from tests.telemetry.watching import Collector, attributes_of, running
+from tests.support.watching import Collector, attributes_of, running
 
 REQUEST, CALL = Span.SPAN_KIND_SERVER, Span.SPAN_KIND_CLIENT
 ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"

@@ -1,0 +1,144 @@
+"""Why requests did not merge, in words, with what to change."""
+
+from collections import Counter
+from typing import Any
+
+from gateway.batching.base import SHORT_TOKENS
+from gateway.pipeline.diagnostics import Apart, Part
+
+# By kind: what keeps the requests apart, and what to change. {} is the header's or field's name.
+_DIFFERENCES = {
+    "header": (
+        "The header {} differs",
+        "If it cannot change the answer, add {} to BATCHGATE_IGNORE_HEADERS.",
+    ),
+    "credential": (
+        "The header {} differs",
+        "It decides who pays, so it is never ignored. Callers merge if they use one account, "
+        "as they do when the gateway holds the key (BATCHGATE_UPSTREAM_API_KEY).",
+    ),
+    "field": (
+        "The body field {} differs",
+        "A call has one value for it. Have callers send the same {}, or leave it out.",
+    ),
+    "query": ("The query string differs", "Have callers send the same one, such as api-version."),
+    "path": (
+        "The path or the upstream differs",
+        "Give all callers the same base URL, unless they mean different deployments.",
+    ),
+    "tenant": (
+        "The tenant differs",
+        "Composite prompts and tenants with isolate = true never share a call with another tenant. "
+        "Callers that trust each other can share one tenant.",
+    ),
+    "shape": (
+        "The items are of different kinds",
+        "Text does not merge with token ids, nor a stream with a whole reply, nor in a composite "
+        "prompt a short item with a much longer one. This is expected.",
+    ),
+}
+_PROMPT = (
+    "The body field {} differs",
+    "In a composite prompt only the last user message may differ. Move what changes, such as a "
+    "date or a name, out of the system prompt and earlier turns.",
+)
+_SPECIAL = {
+    Part("field", "model"): (
+        "The body field {} differs",
+        "Each model has its own batches. If two names mean one model, use one of them.",
+    ),
+    Part("field", "messages"): _PROMPT,
+    Part("field", "system"): _PROMPT,
+    Part("header", "content-type"): (
+        "The header {} differs",
+        "It is never ignored. Have all callers send exactly application/json.",
+    ),
+    Part("header", "origin"): (
+        "The header {} differs",
+        "It is never ignored. Remove it in the proxy that is in front of the gateway.",
+    ),
+}
+
+_ALONE = {
+    "route": (
+        "The route takes no list",
+        "It is passed through, and still counts against the limits. Embeddings, moderations, "
+        "completions and chat are what can merge.",
+    ),
+    "composite_off": (
+        "Chat requests, with composite prompts off",
+        "For short answers under a shared prompt, set BATCHGATE_COMPOSITE=auto, or send "
+        "X-Batchgate-Mode: composite. Items can then influence each other: "
+        "try `batchgate compare` first.",
+    ),
+    "body": (
+        "The body cannot be merged safely",
+        "Broken JSON and empty or mixed items go alone. So do completions with a seed, and chat "
+        "with tools, images, n, logprobs, stop, seed or a field that the gateway does not know.",
+    ),
+    "long": (
+        "The answers may be long",
+        f"Side by side they finish sooner. If they are short, set max_tokens to {SHORT_TOKENS} or "
+        "less. If a request cap is the trouble, set BATCHGATE_UPSTREAM_RPM: they merge under it.",
+    ),
+    "losing": (
+        "Composite prompts were failing",
+        "The model's replies to this prompt were too often unusable, so merging it is paused. "
+        "Lower BATCHGATE_COMPOSITE_MAX_SIZE, or use a model with structured output.",
+    ),
+    "sparse": (
+        "No similar request was waiting",
+        "Normal in light traffic. To merge more, send requests concurrently, or make them wait "
+        "with BATCHGATE_ADAPTIVE=false and a higher BATCHGATE_MAX_WAIT_MS.",
+    ),
+    "full": (
+        "The request filled a call by itself",
+        "Nothing is lost. If the upstream takes more, raise BATCHGATE_MAX_BATCH_SIZE or "
+        "BATCHGATE_MAX_BATCH_TOKENS. A size that it has refused is avoided for a few minutes.",
+    ),
+    "urgent": (
+        "The request would not wait",
+        "High priority, and a queue timeout close to BATCHGATE_MAX_WAIT_MS, do not wait for "
+        "company. Keep them for requests that need it.",
+    ),
+    "asked": ("The caller asked to go alone", "Remove X-Batchgate-Mode: direct to let it merge."),
+    "fallback": (
+        "An earlier call failed",
+        "The request was sent again by itself. batchgate_fallbacks_total and the log say why.",
+    ),
+}
+_GROUPS = {
+    **dict.fromkeys(("idle", "waited", "paced"), "sparse"),
+    **dict.fromkeys(("priority", "hurried"), "urgent"),
+    "cut": "full",
+}
+
+
+def explain(apart: Apart, now_ms: float, *, has_redis: bool) -> list[dict[str, Any]]:
+    """What keeps merge keys apart, then why requests went alone; the most common first."""
+    rows: list[dict[str, Any]] = []
+    for part, finding in sorted(apart.findings.items(), key=lambda pair: -pair[1].keys):
+        what, advice = _SPECIAL.get(part) or _DIFFERENCES[part.kind]
+        rows.append(
+            {
+                "cause": part.kind,
+                "name": part.name,
+                "what": what.format(part.name),
+                "advice": advice.format(part.name),
+                "merge_keys": finding.keys,
+                "last_seen_s": round((now_ms - finding.seen_ms) / 1000),
+            }
+        )
+    alone: Counter[str] = Counter()
+    for reason, count in apart.alone.items():
+        alone[_GROUPS.get(reason, reason)] += count
+    for cause, count in alone.most_common():
+        if cause in _ALONE:
+            what, advice = _ALONE[cause]
+            if cause == "sparse" and not has_redis:
+                advice += " Several replicas can share a queue through BATCHGATE_REDIS_URL."
+            # The usual advice would send the reader the wrong way.
+            if cause == "sparse" and any(row.get("merge_keys", 0) * 2 >= count for row in rows):
+                advice = f"The differences above may be why. Otherwise: {advice}"
+            rows.append({"cause": cause, "what": what, "advice": advice, "requests": count})
+    return rows

@@ -1,0 +1,123 @@
+"""The document at /stats: what the status page shows."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from gateway import __version__
+from gateway.admin.advice import explain
+from gateway.admin.history import Moment
+from gateway.clock import now_ms
+from gateway.telemetry.metrics import LAGS_S, PRIORITIES, SIZES, WAITS_S
+from gateway.telemetry.series import Number, Table, quantile, total
+
+if TYPE_CHECKING:
+    from gateway.app import Gateway
+
+Json = dict[str, Any]
+
+_RECENT_S = 60
+
+
+def stats(gateway: "Gateway") -> Json:
+    metrics, history = gateway.recorder.metrics, gateway.history
+    now, moments = history.now(), list(history.moments)
+    start = next((each for each in moments if now.at_s - each.at_s <= _RECENT_S), moments[-1])
+    failed = [cell.value for key, cell in metrics.requests.series.items() if key[2][0] == "5"]
+    listen, has_redis = gateway.settings.listen, bool(gateway.settings.redis_url)
+    if gateway.ready and not listen.port:
+        listen = gateway.addresses[0]
+    return {
+        "version": __version__,
+        "ready": gateway.ready,
+        "uptime_s": round(now.at_s - history.began_s),
+        "listen": str(listen),
+        "totals": {
+            "requests": now.requests,
+            "failed": sum(failed),
+            "rejected": total(metrics.rejections),
+            "calls": now.calls,
+            "calls_saved": metrics.calls_saved.value,
+            "tokens_saved": round(metrics.tokens_saved.value),
+            "flushes": _by_label(metrics.flushes),
+            "fallbacks": _by_label(metrics.fallbacks),
+            "cache": _by_label(metrics.cache_lookups),
+        },
+        "recent": _recent(start, now),
+        "history": [
+            _between(before, after)
+            | {"ago_s": round(now.at_s - after.at_s, 1), "queued": after.queued}
+            for before, after in pairwise(moments)
+        ],
+        "upstreams": [_upstream(gateway, name) for name in gateway.services],
+        "tenants": _tenants(gateway),
+        "not_merged": explain(gateway.recorder.apart, now_ms(), has_redis=has_redis),
+    }
+
+
+def _by_label(table: Table[Number]) -> Json:
+    return {value: cell.value for (value,), cell in table.series.items() if cell.value}
+
+
+def _added(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    return [new - old for old, new in zip(before, after, strict=True)]
+
+
+def _quantile_ms(share: float, counts: Sequence[int], bounds_s: Sequence[float]) -> float | None:
+    value_s = quantile(share, counts, bounds_s)
+    return None if value_s is None else round(value_s * 1000, 1)
+
+
+def _between(before: Moment, after: Moment) -> Json:
+    seconds, waits = max(after.at_s - before.at_s, 0.1), _added(before.waits, after.waits)
+    return {
+        "requests_per_s": round((after.requests - before.requests) / seconds, 2),
+        "calls_per_s": round((after.calls - before.calls) / seconds, 2),
+        "wait_ms": {f"p{rank}": _quantile_ms(rank / 100, waits, WAITS_S) for rank in (50, 95, 99)},
+    }
+
+
+def _recent(before: Moment, after: Moment) -> Json:
+    sizes, calls = _added(before.sizes, after.sizes), after.calls - before.calls
+    return _between(before, after) | {
+        "seconds": round(after.at_s - before.at_s),
+        "mean_batch_size": round((after.carried - before.carried) / calls, 1) if calls else None,
+        "batch_sizes": [
+            {"from": low + 1, "to": high, "calls": count}
+            for low, high, count in zip((0, *SIZES), (*SIZES, None), sizes, strict=True)
+        ],
+        "loop_lag_p99_ms": _quantile_ms(0.99, _added(before.lags, after.lags), LAGS_S),
+    }
+
+
+def _upstream(gateway: "Gateway", name: str) -> Json:
+    outlet = gateway.services[name].outlet
+    fleet = outlet.fleet
+    return {
+        "name": name,
+        "url": outlet.upstream.shown_url,
+        "kind": outlet.profile.kind,
+        "in_flight": outlet.calls.in_flight.value,
+        "queue": outlet.scheduler.state,
+        "replicas": fleet.replicas if fleet else 1,
+        "dropped": fleet.dropped if fleet else 0,
+    }
+
+
+def _tenants(gateway: "Gateway") -> list[Json]:
+    metrics = gateway.recorder.metrics
+    rows: dict[str, Json] = {}
+
+    def row(name: str) -> Json:
+        counts = {"input_tokens": 0, "output_tokens": 0, "rejected": 0}
+        return rows.setdefault(
+            name, {"name": name, "queued": dict.fromkeys(PRIORITIES, 0), **counts}
+        )
+
+    for (name, kind), cell in metrics.tokens.series.items():
+        row(name)["output_tokens" if kind == "output" else "input_tokens"] += cell.value
+    for (name, _), cell in metrics.rejections.series.items():
+        row(name)["rejected"] += cell.value
+    for (name, priority), count in gateway.history.waiting().items():
+        row(name)["queued"][priority] = count
+    return sorted(rows.values(), key=lambda row: -row["input_tokens"] - row["output_tokens"])

@@ -1,0 +1,120 @@
+"""Chat through vLLM's /chat/completions/batch, where `messages` is a list of conversations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from gateway.batching.base import SHORT_TOKENS, Format, Job, Json, Merged
+from gateway.batching.choices import (
+    MAX_ANSWER_TOKENS,
+    USUAL_ANSWER_TOKENS,
+    MergedChoices,
+    choice_bytes,
+)
+from gateway.batching.items import can_share, estimate_tokens, is_text_part, output_limit
+from gateway.config.profiles import Profile
+
+_MESSAGE_FRAME_TOKENS = 4
+_MESSAGE_FIELDS = frozenset(("role", "content", "name"))
+_ROLES = ("system", "developer", "user", "assistant")
+
+# The batch route accepts fields that it then ignores, tools among them. So only those known to
+# mean the same on both routes may be present.
+_SHARED_LISTS = frozenset(("stop", "stop_token_ids"))
+_SAME_ON_BOTH_ROUTES = _SHARED_LISTS | {
+    "add_generation_prompt",
+    "cache_salt",
+    "chat_template_kwargs",
+    "frequency_penalty",
+    "include_reasoning",
+    "logit_bias",
+    "logprobs",
+    "max_completion_tokens",
+    "max_tokens",
+    "min_p",
+    "model",
+    "presence_penalty",
+    "priority",
+    "repetition_penalty",
+    "response_format",
+    "structured_outputs",
+    "temperature",
+    "top_k",
+    "top_logprobs",
+    "top_p",
+    "user",
+}
+_ONLY_AT_DEFAULT = {"n": 1, "stream": False}
+
+
+class ChatBatch(Format):
+    """A job has one item: its conversation."""
+
+    name = "chat_batch"
+
+    def recognise(self, body: Json, profile: Profile) -> Job | None:
+        if not profile.chat_batch:
+            return None
+        shared = body.copy()
+        messages = shared.pop("messages", None)
+        size = _conversation_tokens(messages)
+        if size is None or not all(map(_carries_over, shared, shared.values())):
+            return None
+        if not can_share(shared, _SHARED_LISTS):
+            return None
+        limit = output_limit(shared)
+        answer = limit if limit and limit <= MAX_ANSWER_TOKENS else USUAL_ANSWER_TOKENS
+        alternatives = (shared.get("top_logprobs") or 0) if shared.get("logprobs") else None
+        return Job(
+            [messages],
+            shared,
+            "conversation",
+            [size],
+            tokens=size + answer,
+            reply_bytes=choice_bytes(answer, alternatives),
+            short=limit is not None and limit <= SHORT_TOKENS,
+        )
+
+    def merge(
+        self, jobs: Sequence[Job], tenants: Sequence[str], profile: Profile, *, plain: bool = False
+    ) -> Merged:
+        shared = jobs[0].shared
+        merged = MergedChoices(jobs, profile, output_limit(shared))
+        merged.body = orjson.dumps({**shared, "messages": [job.items[0] for job in jobs]})
+        merged.path_suffix = "/batch"
+        return merged
+
+
+def _carries_over(name: str, value: Any) -> bool:
+    if value is None or name in _SAME_ON_BOTH_ROUTES:
+        return True
+    default = _ONLY_AT_DEFAULT.get(name)
+    return type(value) is type(default) and value == default
+
+
+def _conversation_tokens(messages: Any) -> int | None:
+    """The estimated size of a conversation of text alone, or None for anything else."""
+    if type(messages) is not list or not messages:
+        return None
+    tokens = 0
+    for message in messages:
+        if type(message) is not dict or not message.keys() <= _MESSAGE_FIELDS:
+            return None
+        texts = _texts(message.get("content"))
+        if (
+            not texts
+            or message.get("role") not in _ROLES
+            or type(message.get("name", "")) is not str
+        ):
+            return None
+        tokens += _MESSAGE_FRAME_TOKENS + sum(map(estimate_tokens, texts))
+    return tokens
+
+
+def _texts(content: Any) -> list[str] | None:
+    if type(content) is str:
+        return [content]
+    if type(content) is not list or not all(map(is_text_part, content)):
+        return None
+    return [part["text"] for part in content]

@@ -1,0 +1,171 @@
+"""Splitting a whole reply that has `choices` for several prompts or conversations."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from msgspec import Raw
+
+from gateway.batching import raw_json
+from gateway.batching.base import Job, Json, Merged, Part, SplitError
+from gateway.batching.choice_index import Seating, numbered
+from gateway.batching.raw_json import Fields
+from gateway.batching.usage import add_usage, apportion, count_tokens, share_usage, zero_usage
+from gateway.config.profiles import Profile
+
+# Charged for an answer without a limit, until its usage is known.
+USUAL_ANSWER_TOKENS = 256
+# A limit above this is no guide to an answer's length.
+MAX_ANSWER_TOKENS = 2**24
+
+_BYTES_PER_TOKEN = 4
+_PIECE = re.compile(r"[A-Za-z]{1,8}|\S")
+
+
+def choice_bytes(tokens: int, alternatives: Any) -> int:
+    """The expected size of a choice. `alternatives` counts the logprobs asked for each token."""
+    if type(alternatives) is not int:
+        return 256 + 8 * tokens
+    return 256 + 96 * tokens * (1 + min(max(alternatives, 0), 128))
+
+
+def is_llamacpp(fields: Fields) -> bool:
+    """It often runs behind the generic profile, and its `timings` give it away."""
+    return "timings" in fields and b'"prompt_n"' in bytes(fields["timings"])
+
+
+class MergedChoices(Merged):
+    def __init__(self, jobs: Sequence[Job], profile: Profile, limit: int | None) -> None:
+        self._seating = Seating(jobs)
+        self._jobs, self._shared = jobs, jobs[0].shared
+        self._profile = profile
+        self._limit = limit
+
+    def split(self, raw: bytes, headers: Mapping[str, str]) -> list[Part]:
+        if raw.lstrip().startswith(b"["):
+            return self._split_array(raw)
+        seating = self._seating
+        fields = raw_json.decode(raw_json.OBJECT, raw)
+        rows = raw_json.in_index_order(_take_choices(fields), seating.choice_count)
+        annotations = seating.take_annotations(fields)
+        seating.refuse_unowned(fields)
+        first_only = self._profile.first_prompt_usage or is_llamacpp(fields)
+        counts = raw_json.take_values(fields, ("usage", "timings") if first_only else ("usage",))
+        shares = self._extrapolate(counts, rows) if first_only else self._share(counts, rows)
+        prefix = raw_json.take_id_prefix(fields)
+        head = raw_json.members(fields)
+        parts = []
+        for member, (own, share) in enumerate(zip(seating.choices, shares, strict=True)):
+            choices = raw_json.array(numbered(rows[index], index - own.start) for index in own)
+            rest = raw_json.closing((head + annotations.get(member, b""), prefix), share)
+            parts.append(Part(b'{"choices":' + choices + rest, *count_tokens(share.get("usage"))))
+        return parts
+
+    def _share(self, counts: Json, rows: Sequence[Fields]) -> list[Json]:
+        seating = self._seating
+        firsts = rows[:: seating.n]
+        exact = [_length(row.get("prompt_token_ids")) for row in firsts]
+        inputs = seating.inputs(exact if all(exact) else seating.sizes)
+        outputs = self._outputs(rows, count_tokens(counts.get("usage"))[1])
+        return share_usage(counts, inputs, seating.per_member(outputs))
+
+    def _outputs(self, rows: Sequence[Fields], total: int | None = None) -> list[int]:
+        """Each choice's tokens. The unknown ones divide what the others leave of `total`."""
+        made = [self._known_output(row) for row in rows]
+        guesses = {
+            index: self._guess_output(index, row)
+            for index, row in enumerate(rows)
+            if not made[index]
+        }
+        shares = list(guesses.values())
+        if guesses and total is not None and total >= sum(made):
+            shares = apportion(total - sum(made), shares, least=1)
+        for index, share in zip(guesses, shares, strict=True):
+            made[index] = share
+        return made
+
+    def _known_output(self, row: Fields) -> int:
+        """0 if the choice does not show how many tokens it cost."""
+        best_of = self._shared.get("best_of")
+        if best_of is not None and best_of > self._seating.n:
+            return 0
+        cut_off = bytes(row.get("finish_reason", b"")) == b'"length"'
+        return _length(row.get("token_ids")) or (cut_off and self._limit) or 0
+
+    def _guess_output(self, index: int, row: Fields) -> int:
+        if "text" in row:
+            size = len(row["text"])
+        else:
+            message = raw_json.decode(raw_json.OBJECT, row["message"])
+            size = sum(len(raw) for name, raw in message.items() if name != "role")
+        tokens = size // _BYTES_PER_TOKEN
+        if self._shared.get("echo") and "text" in row:
+            tokens -= self._seating.sizes[index // self._seating.n]
+        return max(1, min(tokens, self._limit or tokens))
+
+    def _extrapolate(self, counts: Json, rows: Sequence[Fields]) -> list[Json]:
+        """Counts for everyone from those of the first prompt, which are all that llama.cpp gives.
+
+        Dividing them would bill the whole call as one prompt. The timings and the cache's share
+        describe that prompt, so the other members get zeros there.
+        """
+        seating = self._seating
+        shares = [counts, *(zero_usage(counts) for _ in seating.prompts[1:])]
+        given, made = count_tokens(counts.get("usage"))
+        if given is None:
+            return shares
+        sizes = [_pieces(item) for job in self._jobs for item in job.items]
+        inputs = [max(1, round(given * size / sizes[0])) for size in sizes]
+        outputs = self._outputs(rows)
+        # Some builds do add up the output.
+        if abs(made - sum(outputs)) < abs(made - outputs[0]):
+            outputs = apportion(made, self._outputs(rows, made))
+        else:
+            outputs[0] = made
+        for share, used, made in zip(
+            shares, seating.inputs(inputs), seating.per_member(outputs), strict=True
+        ):
+            share["usage"].update(
+                prompt_tokens=used, completion_tokens=made, total_tokens=used + made
+            )
+        return shares
+
+    def _split_array(self, raw: bytes) -> list[Part]:
+        """Older llama.cpp answers several prompts with a list of whole completions."""
+        wholes = raw_json.decode(raw_json.OBJECTS, raw)
+        choices = list(map(_take_choices, wholes))
+        if len(wholes) != self._seating.choice_count or any(len(own) != 1 for own in choices):
+            raise SplitError("wanted one completion per choice")
+        for place, [choice] in enumerate(choices):
+            if raw_json.decode(raw_json.VALUE, choice.pop("index", None)) != place:
+                raise SplitError("the completions are not in the prompts' order")
+        parts = []
+        for own in self._seating.choices:
+            bodies, usages = [], []
+            for place in own:
+                head, counts = raw_json.take_head(wholes[place], 1, "usage")
+                row = numbered(choices[place][0], place - own.start)
+                bodies.append(b'{"choices":[%s]%s' % (row, raw_json.closing(head, counts)))
+                usages.append(counts.get("usage"))
+            body = bodies[0] if len(own) == 1 else raw_json.array(bodies)
+            parts.append(Part(body, *count_tokens(reduce(add_usage, usages))))
+        return parts
+
+
+def _take_choices(fields: Fields) -> list[Fields]:
+    rows = raw_json.decode(raw_json.OBJECTS, fields.pop("choices", None))
+    if raw_json.is_filled(fields.get("error")):
+        raise SplitError("the reply reports an error")
+    if not all("text" in row or "message" in row for row in rows):
+        raise SplitError("a choice has no answer")
+    return rows
+
+
+def _pieces(prompt: Any) -> int:
+    """Tracks a tokenizer across prose, digits and CJK, which a length in bytes does not."""
+    return _PIECE.subn("", prompt)[1] if type(prompt) is str else len(prompt)
+
+
+def _length(raw: Raw | None) -> int:
+    return len(raw_json.decode(raw_json.ARRAY, raw)) if raw_json.is_filled(raw) else 0

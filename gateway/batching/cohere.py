@@ -1,0 +1,82 @@
+"""Cohere's /v2/embed: one list of vectors per embedding type, and an echo of the texts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gateway.batching import raw_json
+from gateway.batching.base import Job, Json, SplitError
+from gateway.batching.embeddings import vector_bytes
+from gateway.batching.lists import ListFormat, Sheet
+from gateway.batching.usage import count_tokens
+from gateway.config.profiles import Profile
+
+_COUNTED = ("billed_units", "tokens", "cached_tokens")
+
+
+class CohereEmbed(ListFormat):
+    """A row is (its vectors by type, its echoed text or None)."""
+
+    name = "cohere_embed"
+    field = "texts"
+    shared_lists = ("embedding_types",)
+
+    def recognise(self, body: Json, profile: Profile) -> Job | None:
+        # Cohere refuses a bare string, which merging would turn into a valid item.
+        if type(body.get("texts")) is not list or body.get("images") or body.get("inputs"):
+            return None
+        return super().recognise(body, profile)
+
+    def row_bytes(self, shared: Json) -> int:
+        types = shared.get("embedding_types")
+        copies = len(types) if types and type(types) is list else 1
+        return copies * vector_bytes(shared.get("output_dimension"))
+
+    def tokens_in(self, counts: Json) -> tuple[int | None, int]:
+        return count_tokens(counts.get("meta", {}).get("billed_units"))
+
+    def read(self, raw: bytes, count: int) -> Sheet:
+        fields = raw_json.decode(raw_json.OBJECT, raw)
+        types = raw_json.decode(raw_json.OBJECT, fields.pop("embeddings", None))
+        columns = {
+            name: raw_json.by_position(types.pop(name), count, b'["')
+            for name in list(types)
+            if raw_json.is_filled(types[name])
+        }
+        if not columns:
+            raise SplitError("the reply has no vectors")
+        texts: Sequence[bytes | None] = [None] * count
+        if raw_json.is_filled(fields.get("texts")):
+            texts = raw_json.by_position(fields.pop("texts"), count, b'"')
+        rows = [
+            ({name: column[place] for name, column in columns.items()}, text)
+            for place, text in enumerate(texts)
+        ]
+        meta, counts = _take_meta(fields, count)
+        head, _ = raw_json.take_head(fields, count)
+        return Sheet((head, raw_json.members(types), meta), rows, counts)
+
+    def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
+        rest, unused_types, meta = head
+        vectors, texts = zip(*rows, strict=True)
+        if any(row.keys() != vectors[0].keys() for row in vectors):
+            raise SplitError("the rows have different embedding types")
+        columns = {name: raw_json.array(row[name] for row in vectors) for name in vectors[0]}
+        parts = [b'{"embeddings":', raw_json.braced(raw_json.members(columns) + unused_types)]
+        if None not in texts:
+            parts += (b',"texts":', raw_json.array(texts))
+        if meta is not None:
+            own = raw_json.encoded_members(counts.get("meta", {}))
+            parts += (b',"meta":', raw_json.braced(meta + own))
+        return b"".join((*parts, raw_json.closing(rest, {})))
+
+
+def _take_meta(fields: raw_json.Fields, count: int) -> tuple[bytes | None, Json]:
+    """Remove `meta`. Return its members that count nothing, and the counts."""
+    if not raw_json.is_filled(fields.get("meta")):
+        return None, {}
+    meta = raw_json.decode(raw_json.OBJECT, fields.pop("meta"))
+    if count > 1 and raw_json.is_filled(meta.get("warnings")):
+        raise SplitError("a warning may be about one of the texts")
+    raw_json.refuse_unknown_lists(meta, count)
+    counts = raw_json.take_values(meta, _COUNTED)
+    return raw_json.members(meta), {"meta": counts}

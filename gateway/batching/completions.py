@@ -1,0 +1,173 @@
+"""OpenAI's /completions, whose `prompt` may be a list."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from gateway.batching.base import SHORT_TOKENS, Demux, Format, Job, Json, Merged
+from gateway.batching.choice_index import choices_per_prompt
+from gateway.batching.choices import (
+    MAX_ANSWER_TOKENS,
+    USUAL_ANSWER_TOKENS,
+    MergedChoices,
+    choice_bytes,
+)
+from gateway.batching.completion_stream import CompletionDemux
+from gateway.batching.items import can_share, read_items
+from gateway.config.profiles import Profile
+
+_MAX_CHOICES = 128
+_RUNNING = "continuous_usage_stats"
+
+# With one of these set, even to 0, the answer depends on the call as a whole.
+_ALONE_IF_SET = (
+    "seed",
+    "prompt_embeds",
+    "kv_transfer_params",
+    "bootstrap_room",
+    # llama.cpp: a chosen slot, and its own names for `max_tokens` and `n`.
+    "id_slot",
+    "n_predict",
+    "n_cmpl",
+)
+_ALONE_IF_TRUE = (
+    "use_beam_search",
+    "return_routed_experts",
+    "return_cached_tokens_details",
+    "verbose",
+)
+_SHARED_LISTS = frozenset(
+    (
+        "allowed_token_ids",
+        "bad_words",
+        "dry_sequence_breakers",
+        "guided_choice",
+        "logit_bias",
+        "logprob_token_ids",
+        "lora",
+        "samplers",
+        "stop",
+        "stop_regex",
+        "stop_token_ids",
+    )
+)
+
+
+class Completions(Format):
+    """`Job.extra` says whether a streaming caller asked for usage."""
+
+    name = "completions"
+
+    def recognise(self, body: Json, profile: Profile) -> Job | None:
+        if not profile.prompt_lists:
+            return None
+        shared = body.copy()
+        items = read_items(shared.pop("prompt", None))
+        if items is None or not _can_merge(shared):
+            return None
+        stream = shared.get("stream") is True
+        wants_usage = stream and _take_usage_option(shared)
+        limit = _limit(shared)
+        answer = USUAL_ANSWER_TOKENS if limit is None else limit
+        prompts, used, n = len(items.values), sum(items.sizes), choices_per_prompt(shared)
+        echoed = used // prompts if shared.get("echo") or shared.get("prompt_logprobs") else 0
+        alternatives = shared.get("prompt_logprobs") or shared.get("logprobs")
+        return Job(
+            items.values,
+            shared,
+            items.variant,
+            items.sizes,
+            tokens=used + prompts * max(n, shared.get("best_of") or 1) * answer,
+            reply_bytes=prompts * n * choice_bytes(answer + echoed, alternatives),
+            stream=stream,
+            short=stream or (limit is not None and limit <= SHORT_TOKENS),
+            extra=wants_usage,
+        )
+
+    def merge(
+        self, jobs: Sequence[Job], tenants: Sequence[str], profile: Profile, *, plain: bool = False
+    ) -> Merged:
+        # Holding a stream back delays it, which is worth it only to keep tenants' texts apart.
+        wary = profile.kind == "generic" and len(set(tenants)) > 1
+        return MergedPrompts(jobs, profile, plain=plain, wary=wary)
+
+
+class MergedPrompts(MergedChoices):
+    def __init__(self, jobs: Sequence[Job], profile: Profile, *, plain: bool, wary: bool) -> None:
+        super().__init__(jobs, profile, _limit(jobs[0].shared))
+        self._wary = wary
+        self._wants_usage = [bool(job.extra) for job in jobs]
+        body = {**self._shared, "prompt": [item for job in jobs for item in job.items]}
+        options = body.get("stream_options") or {}
+        # The call's usage comes after its slowest choice. Counts per choice let a caller who asked
+        # for usage leave before that, and with exact figures.
+        self._added_running = (
+            any(self._wants_usage)
+            and profile.running_usage
+            and not plain
+            and _RUNNING not in options
+        )
+        if any(self._wants_usage):
+            added = {_RUNNING: True} if self._added_running else {}
+            body["stream_options"] = {**options, "include_usage": True, **added}
+        self._asked_running = bool(options.get(_RUNNING))
+        self.body = orjson.dumps(body)
+
+    def demux(self) -> Demux:
+        return CompletionDemux(
+            self._seating,
+            self._profile,
+            self._wants_usage,
+            running=self._asked_running or self._added_running,
+            hide_running=self._added_running,
+            wary=self._wary,
+        )
+
+    def plain(self, status: int, error: bytes) -> bool:
+        return self._added_running and status in (400, 422) and _RUNNING.encode() in error
+
+
+def _can_merge(shared: Json) -> bool:
+    stream, options = shared.get("stream"), shared.get("stream_options")
+    if options is not None and not (
+        stream and type(options) is dict and _is_flag(options.get("include_usage"))
+    ):
+        return False
+    return (
+        _is_flag(stream)
+        and _is_count(shared.get("n"))
+        and _is_count(shared.get("best_of"))
+        # The best candidates are known only at the end, so servers do not stream them.
+        and not (stream and (shared.get("best_of") or 1) > 1)
+        and all(shared.get(name) is None for name in _ALONE_IF_SET)
+        and not any(shared.get(name) for name in _ALONE_IF_TRUE)
+        and can_share(shared, _SHARED_LISTS)
+    )
+
+
+def _is_flag(value: Any) -> bool:
+    return value is None or type(value) is bool
+
+
+def _is_count(value: Any) -> bool:
+    return value is None or (type(value) is int and 1 <= value <= _MAX_CHOICES)
+
+
+def _limit(shared: Json) -> int | None:
+    """This route knows only `max_tokens`, and 0 is valid: with `echo` it scores a prompt."""
+    limit = shared.get("max_tokens")
+    return limit if type(limit) is int and 0 <= limit <= MAX_ANSWER_TOKENS else None
+
+
+def _take_usage_option(shared: Json) -> bool:
+    """Remove `include_usage`, so that callers with and without it can share a call."""
+    options = dict(shared.get("stream_options") or {})
+    if options.get(_RUNNING):
+        # Whether this takes effect depends on `include_usage`, so both must match.
+        return bool(options.get("include_usage"))
+    wanted = bool(options.pop("include_usage", None))
+    shared.pop("stream_options", None)
+    if options:
+        shared["stream_options"] = options
+    return wanted

@@ -1,0 +1,127 @@
+"""The policy behind `auto`: which shared prompts are worth merging just now."""
+
+import enum
+import hashlib
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import msgspec
+
+from gateway.batching.base import SHORT_TOKENS, Job
+
+MAX_PROMPTS = 4096
+
+_MIN_LENGTH_SAMPLES = 4
+# Merged streams may report no lengths, so what was seen must lapse to be measured again.
+_LENGTH_LIFETIME_MS = 60_000
+# One long answer holds up all its neighbours, so the average rises faster than it falls.
+_RISE, _FALL = 0.5, 0.125
+
+# A call whose members all fall back takes 1 from the balance; one that answers them adds up to 1.
+_MAX_BALANCE = 4.0
+_LOSING_BALANCE = -1.9
+_TRIAL_BALANCE = -1.0
+_FIRST_PAUSE_MS = 5_000
+_MAX_PAUSE_MS = 600_000
+# A pause also lasts until this many requests have been answered for each wasted call. That holds
+# the waste to 5% even when traffic is so thin that every pause is over before the next request.
+_REQUESTS_PER_WASTED_CALL = 20
+_MAX_OWED_REQUESTS = 10_000
+
+
+class Advice(enum.Enum):
+    MERGE = "merge"
+    # Side by side, unless a request limit is what keeps requests waiting.
+    LONG = "long"
+    # Do not merge for now.
+    LOSING = "losing"
+
+
+def prompt_key(job: Job) -> str:
+    """Names the job's shared prompt and parameters, whatever the size of its item."""
+    fields = [(name, job.shared[name]) for name in sorted(job.shared)]
+    return hashlib.blake2b(msgspec.json.encode(fields), digest_size=16).hexdigest()
+
+
+@dataclass(slots=True)
+class _Record:
+    answer_tokens: float = 0.0
+    samples: int = 0
+    sampled_ms: float = 0.0
+    balance: float = 0.0
+    owed_requests: float = 0.0
+    pause_ms: float = 0.0
+    paused_until_ms: float | None = None
+
+    def is_short(self, now_ms: float) -> bool:
+        fresh = now_ms - self.sampled_ms <= _LENGTH_LIFETIME_MS
+        return fresh and self.samples >= _MIN_LENGTH_SAMPLES and self.answer_tokens <= SHORT_TOKENS
+
+    def add_length(self, tokens: int, now_ms: float) -> None:
+        weight = _RISE if tokens > self.answer_tokens else _FALL
+        self.answer_tokens += (tokens - self.answer_tokens) * (weight if self.samples else 1)
+        self.samples += 1
+        self.sampled_ms = now_ms
+
+    def add_merge(self, batch_size: int, fell_back: bool, now_ms: float) -> None:
+        # A request that fell back was paid for and waited for twice. One that was answered
+        # saved a call, less its share of the merged one.
+        gain = -1 if fell_back else 1 - 1 / batch_size
+        self.balance = min(self.balance + gain / batch_size, _MAX_BALANCE)
+        if self.balance == _MAX_BALANCE:
+            self.pause_ms = 0
+        elif self.balance <= _LOSING_BALANCE:
+            self.pause(now_ms)
+
+    def pause(self, now_ms: float) -> None:
+        self.pause_ms = min(2 * self.pause_ms or _FIRST_PAUSE_MS, _MAX_PAUSE_MS)
+        self.paused_until_ms = now_ms + self.pause_ms
+
+
+class Advisor:
+    def __init__(self) -> None:
+        self._records: OrderedDict[str, _Record] = OrderedDict()
+
+    def advise(self, key: str, job: Job, now_ms: float) -> Advice:
+        record = self._records.get(key)
+        if record is None:
+            return Advice.MERGE if job.short else Advice.LONG
+        if record.paused_until_ms is not None:
+            if now_ms < record.paused_until_ms or record.owed_requests > 0:
+                return Advice.LOSING
+            record.paused_until_ms, record.balance = None, _TRIAL_BALANCE
+        return Advice.MERGE if job.short or record.is_short(now_ms) else Advice.LONG
+
+    def observe(
+        self,
+        key: str,
+        *,
+        batch_size: int,
+        fell_back: bool,
+        output_tokens: int | None,
+        now_ms: float,
+    ) -> None:
+        """Note how one request was answered. `batch_size` is that of the first call it was in."""
+        record = self._record(key)
+        if output_tokens is not None:
+            record.add_length(output_tokens, now_ms)
+        merged = batch_size > 1
+        wasted_calls = 1 / batch_size if merged and fell_back else 0
+        owed = record.owed_requests + wasted_calls * _REQUESTS_PER_WASTED_CALL - 1
+        record.owed_requests = min(max(owed, 0), _MAX_OWED_REQUESTS)
+        # Calls that were already under way when a pause began must not lengthen it.
+        if merged and record.paused_until_ms is None:
+            record.add_merge(batch_size, fell_back, now_ms)
+
+    def observe_break(self, key: str, now_ms: float) -> None:
+        """A merged stream broke off. Unlike a fallback, that failed its caller."""
+        record = self._record(key)
+        if record.paused_until_ms is None:
+            record.pause(now_ms)
+
+    def _record(self, key: str) -> _Record:
+        record = self._records[key] = self._records.get(key) or _Record()
+        self._records.move_to_end(key)
+        if len(self._records) > MAX_PROMPTS:
+            self._records.popitem(last=False)
+        return record

@@ -1,0 +1,60 @@
+"""How many tokens a composite call may hold, and what its output limit must be."""
+
+from collections.abc import Sequence
+
+from gateway.batching.base import Job
+from gateway.config.profiles import Profile
+
+# An id with its quotes, colon and comma.
+ITEM_FRAMING_TOKENS = 8
+
+# Braces, a code fence and the end of the turn.
+_CALL_FRAMING_TOKENS = 16
+# Each caller's limit covers the reasoning about its own item. This is for that about the format.
+_REASONING_TOKENS = 512
+# The prompt and its answers, where the upstream's profile sets no limit.
+_MAX_CALL_TOKENS = 100_000
+# Items and answers, beside the shared prompt. Within the output limit of current hosted models.
+_MAX_ITEMS_TOKENS = 8192
+_UNLIMITED_ANSWER_TOKENS = 256
+# A limit above this is a safeguard rather than a forecast, so such answers share their room.
+_MAX_RESERVED_TOKENS = 1024
+_ORDINARY_ITEM_TOKENS = 512
+
+
+def size_class(tokens: int) -> int:
+    """0 for any ordinary text, then one class for each factor of four."""
+    return (((tokens - 1) // _ORDINARY_ITEM_TOKENS).bit_length() + 1) // 2
+
+
+def call_overhead(*, reasons: bool) -> int:
+    """Output tokens that a call needs once."""
+    return _CALL_FRAMING_TOKENS + _REASONING_TOKENS * reasons
+
+
+def reserved_tokens(limit: int | None) -> int:
+    """The output tokens set aside for one answer."""
+    return _framed(min(limit or _UNLIMITED_ANSWER_TOKENS, _MAX_RESERVED_TOKENS))
+
+
+def _framed(tokens: int) -> int:
+    # Escaping quotes and line breaks makes text longer.
+    return tokens + tokens // 8 + ITEM_FRAMING_TOKENS
+
+
+def room_for_items(job: Job, profile: Profile) -> int:
+    whole = min(profile.max_tokens or _MAX_CALL_TOKENS, _MAX_CALL_TOKENS)
+    return max(1, min(whole - job.base_tokens, _MAX_ITEMS_TOKENS))
+
+
+def call_limit(limit: int, jobs: Sequence[Job], profile: Profile, *, reasons: bool) -> int:
+    """The output limit of a call whose callers each asked for `limit`."""
+    room = room_for_items(jobs[0], profile) - sum(job.sizes[0] for job in jobs)
+    answers = max(min(len(jobs) * _framed(limit), room), len(jobs) * reserved_tokens(limit))
+    # A very large limit may be the model's maximum, so nothing is added to it.
+    return max(limit, answers + call_overhead(reasons=reasons))
+
+
+def allowed_chars(limit: int | None) -> int | None:
+    """The length past which an answer is far over its caller's limit, in any common tokenizer."""
+    return None if limit is None else 8 * limit + 16

@@ -1,0 +1,163 @@
+"""Composite calls through Anthropic's /v1/messages."""
+
+from collections import Counter
+from typing import Any, ClassVar
+
+import msgspec
+
+from gateway.batching import raw_json
+from gateway.batching.base import Demux, Job, Json, Piece, SplitError
+from gateway.batching.composite.call import (
+    CompositeFormat,
+    Roster,
+    as_object,
+    own_head,
+    visible_text,
+)
+from gateway.batching.composite.prompt import Shape
+from gateway.batching.composite.streams import CompositeDemux
+from gateway.batching.composite.validation import checkable
+from gateway.batching.sse import Event, encode_event
+from gateway.batching.usage import share_usage
+from gateway.config.profiles import Profile
+
+_KEPT = ("type", "role", "model")
+_USABLE_ENDS = (None, "end_turn", "max_tokens", "model_context_window_exceeded")
+
+
+class Messages(CompositeFormat):
+    name = "messages"
+    # Not a top-level `cache_control`: it would pay to cache items that never come again.
+    harmless = frozenset(
+        {"model", "messages", "system", "thinking", "output_config"}
+        | {"temperature", "top_p", "top_k"}
+        | {"metadata", "service_tier", "speed", "inference_geo"}
+    )
+    neutral: ClassVar[Json] = {"tools": [], "stop_sequences": []}
+
+    def recognise(self, body: Json, profile: Profile) -> Job | None:
+        return None if body.get("max_tokens") is None else super().recognise(body, profile)
+
+    def shape(self, body: Json) -> Shape | None:
+        config = body.get("output_config") or {}
+        if type(config) is not dict or config.keys() - {"format", "effort"}:
+            return None
+        wanted = config.get("format")
+        if wanted is None:
+            return Shape()
+        if type(wanted) is not dict or wanted.get("type") != "json_schema":
+            return None
+        return Shape(wanted["schema"]) if checkable(wanted.get("schema")) else None
+
+    def reasons(self, body: Json) -> bool:
+        return body.get("thinking") not in (None, {"type": "disabled"})
+
+    def constrain(self, body: Json, schema: Json | None, shape: Shape) -> None:
+        config = dict(body.pop("output_config", None) or {})
+        config.pop("format", None)
+        if schema is not None:
+            config["format"] = {"type": "json_schema", "schema": schema}
+        if config:
+            body["output_config"] = config
+
+    def content(self, reply: Json) -> str:
+        _check_end(reply)
+        return visible_text(reply.get("content"))
+
+    def reply_for(self, reply: Json, answer: str) -> Json:
+        return _message(reply, [{"type": "text", "text": answer}], "end_turn")
+
+    def demux(self, roster: Roster) -> Demux:
+        return _MessagesDemux(roster)
+
+
+def _check_end(message: Json) -> None:
+    if message.get("stop_reason") not in _USABLE_ENDS:
+        raise SplitError("the reply was refused or stopped oddly")
+
+
+def _message(reply: Json, content: list[Json], reason: str | None) -> Json:
+    rest = {"content": content, "stop_reason": reason, "stop_sequence": None}
+    return own_head(reply, _KEPT, "msg_") | rest
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return encode_event(msgspec.json.encode({"type": kind, **fields}), kind.encode())
+
+
+def _counts(usage: Any) -> dict[str, int]:
+    fields = usage.items() if type(usage) is dict else ()
+    return {name: value for name, value in fields if type(value) is int}
+
+
+class _MessagesDemux(CompositeDemux):
+    """Every stream must end with a count of output tokens, which the upstream gives only last.
+
+    So a stream that ends early gets a low estimate, and the last one gets the rest of the total.
+    """
+
+    def __init__(self, roster: Roster) -> None:
+        super().__init__(roster)
+        self._start: Json = {}
+        self._start_shares: list[Any] = [None] * len(roster.input_weights)
+        self._totals: dict[str, int] = {}
+        self._charged: Counter[str] = Counter()
+        self._thought = False
+
+    def read(self, event: Event) -> None:
+        data = as_object(raw_json.decode(raw_json.VALUE, event.data))
+        match data.get("type"):
+            case "message_start":
+                self._start = as_object(data.get("message"))
+                usage = self._start.get("usage")
+                self._start_shares = share_usage(usage, self.roster.input_weights)
+            case "content_block_start":
+                block = as_object(data.get("content_block"))
+                self._thought |= block.get("type") != "text"
+                self.write(visible_text([block]))
+            case "content_block_delta":
+                delta = as_object(data.get("delta"))
+                if delta.get("type") == "text_delta":
+                    self.write(visible_text(delta.get("text")))
+            case "message_delta":
+                self._totals |= _counts(data.get("usage"))
+                _check_end(as_object(data.get("delta")))
+                if data["delta"].get("stop_reason") == "max_tokens":
+                    self.ran_out()
+            case "message_stop":
+                self.release()
+            case "error":
+                raise SplitError("the stream reports an error")
+
+    def opening(self, member: int) -> bytes:
+        message = _message(self._start, [], None)
+        if self._start_shares[member] is not None:
+            message["usage"] = self._start_shares[member]
+        block = _event("content_block_start", index=0, content_block={"type": "text", "text": ""})
+        return _event("message_start", message=message) + block
+
+    def delta(self, member: int, text: str) -> bytes:
+        return _event("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
+
+    def finish(self, member: int) -> Piece:
+        data = _event("content_block_stop", index=0)
+        is_last = self.answers.closed or len(self.answered) == len(self._start_shares)
+        # Thinking cannot be estimated from an answer, and is too much to leave to one member.
+        if is_last or self._totals or self._thought:
+            return Piece(member, data)
+        usage = self._estimate(member)
+        self._charged.update(_counts(self._start_shares[member]) | usage)
+        return Piece(member, data + self._closing(member, usage), last=True)
+
+    def closings(self, members: list[int]) -> list[bytes]:
+        rest = {name: max(0, total - self._charged[name]) for name, total in self._totals.items()}
+        shares = self.roster.share(rest, {member: self.sent_chars[member] for member in members})
+        return [self._closing(one, self._estimate(one) | shares[one]) for one in members]
+
+    def _estimate(self, member: int) -> dict[str, int]:
+        return {"output_tokens": self.sent_chars[member] // 5 + 1}
+
+    def _closing(self, member: int, usage: Json) -> bytes:
+        reason = "max_tokens" if self.answered[member] else "end_turn"
+        delta = {"stop_reason": reason, "stop_sequence": None}
+        return _event("message_delta", delta=delta, usage=usage) + _event("message_stop")

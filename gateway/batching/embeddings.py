@@ -1,0 +1,54 @@
+"""OpenAI's /embeddings, which most providers and servers also speak."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gateway.batching import raw_json
+from gateway.batching.base import Job, Json, SplitError
+from gateway.batching.lists import TOKENS_HEADER, ListFormat, Sheet
+from gateway.config.profiles import Profile
+
+TEI_HEADERS = (TOKENS_HEADER, "x-compute-characters")
+
+_USUAL_DIMENSIONS = 1536
+
+
+def vector_bytes(dimensions: Any, *, packed: bool = False) -> int:
+    """The expected size of one vector as JSON numbers, or packed as base64."""
+    valid = type(dimensions) is int and 0 < dimensions <= 2**16
+    numbers: int = dimensions if valid else _USUAL_DIMENSIONS
+    return 64 + numbers * (6 if packed else 20)
+
+
+class Embeddings(ListFormat):
+    name = "embeddings"
+    field = "input"
+    takes_tokens = True
+    counted_headers = TEI_HEADERS
+
+    def recognise(self, body: Json, profile: Profile) -> Job | None:
+        # Late chunking (Jina) embeds each item in the context of the others in its list.
+        if body.get("late_chunking") or "messages" in body:
+            return None
+        return super().recognise(body, profile)
+
+    def row_bytes(self, shared: Json) -> int:
+        packed = shared.get("encoding_format") == "base64"
+        return vector_bytes(shared.get("dimensions"), packed=packed)
+
+    def read(self, raw: bytes, count: int) -> Sheet:
+        fields = raw_json.decode(raw_json.OBJECT, raw)
+        rows = raw_json.in_index_order(
+            raw_json.decode(raw_json.OBJECTS, fields.pop("data", None)), count
+        )
+        if not all("embedding" in row for row in rows):
+            raise SplitError("a row has no embedding")
+        head, counts = raw_json.take_head(fields, count, "usage")
+        return Sheet(head, list(map(raw_json.members, rows)), counts)
+
+    def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
+        parts = [b'{"data":[']
+        for index, row in enumerate(rows):
+            parts += (b'},{"index":%d' % index if index else b'{"index":0', row)
+        parts += (b"}]", raw_json.closing(head, counts))
+        return b"".join(parts)

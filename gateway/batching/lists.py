@@ -1,0 +1,130 @@
+"""Merging for any API that takes a list and returns one result per item.
+
+A reply is read into a sheet: one row per item, and a head with the rest. Splitting, the cache
+and the cutting-up of long lists all write replies from some of a sheet's rows.
+"""
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import orjson
+
+from gateway.batching.base import Format, Job, Json, Merged, Part
+from gateway.batching.items import can_share, read_items
+from gateway.batching.usage import apportion, count_tokens, share_usage
+from gateway.config.profiles import Profile
+
+# TEI's count of a call's tokens, and on its own routes the only one.
+TOKENS_HEADER = "x-compute-tokens"
+
+_COUNT = re.compile(r"[0-9]{1,9}")
+
+
+@dataclass(slots=True)
+class Sheet:
+    # The head and the rows are the format's own business, but must survive MessagePack.
+    head: Any
+    rows: list[Any]
+    # The reply's top-level fields that count the whole call, such as {"usage": {...}}.
+    counts: Json
+
+
+class ListFormat(Format):
+    # The request field that holds the items.
+    field: ClassVar[str]
+    takes_tokens: ClassVar[bool] = False
+    # Request fields that are lists, yet apply to every item.
+    shared_lists: ClassVar[tuple[str, ...]] = ()
+    # Reply headers that count the whole call.
+    counted_headers: ClassVar[tuple[str, ...]] = ()
+    repeatable = True
+
+    @abstractmethod
+    def read(self, raw: bytes, count: int) -> Sheet:
+        """The rows for `count` items, in the items' order. Raises SplitError if in any doubt."""
+
+    @abstractmethod
+    def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
+        """The reply that a request for just these rows would have had, with an id of its own."""
+
+    @abstractmethod
+    def row_bytes(self, shared: Json) -> int:
+        """The expected size of one item's result."""
+
+    def tokens_in(self, counts: Json) -> tuple[int | None, int]:
+        return count_tokens(counts.get("usage"))
+
+    def recognise(self, body: Json, profile: Profile) -> Job | None:
+        shared = body.copy()
+        items = read_items(shared.pop(self.field, None), tokens=self.takes_tokens)
+        if items is None or shared.get("stream") or not can_share(shared, self.shared_lists):
+            return None
+        values, variant, sizes = items
+        return Job(values, shared, variant, sizes, sum(sizes), self.row_bytes(shared) * len(values))
+
+    def body_for(self, shared: Json, items: Sequence[Any]) -> bytes:
+        return orjson.dumps({**shared, self.field: items})
+
+    def merge(
+        self, jobs: Sequence[Job], tenants: Sequence[str], profile: Profile, *, plain: bool = False
+    ) -> Merged:
+        return MergedList(self, jobs, tenants)
+
+
+class MergedList(Merged):
+    def __init__(self, form: ListFormat, jobs: Sequence[Job], tenants: Sequence[str]) -> None:
+        self._form, self._jobs = form, jobs
+        self._items: list[Any] = []
+        # For each job, where its items are in the call. Equal items share a place only within a
+        # tenant: across tenants, a smaller bill would reveal what another has asked.
+        self._places: list[list[int]] = []
+        seen: dict[tuple[str, Any], int] = {}
+        for job, tenant in zip(jobs, tenants, strict=True):
+            places = []
+            for item in job.items:
+                place = len(self._items)
+                if form.repeatable:
+                    place = seen.setdefault(
+                        (tenant, item if type(item) is str else tuple(item)), place
+                    )
+                if place == len(self._items):
+                    self._items.append(item)
+                places.append(place)
+            self._places.append(places)
+        self.body = form.body_for(jobs[0].shared, self._items)
+
+    def split(self, raw: bytes, headers: Mapping[str, str]) -> list[Part]:
+        form = self._form
+        sheet = form.read(raw, len(self._items))
+        weights = self._weights()
+        columns = [
+            [(name, str(share)) for share in apportion(int(headers[name]), weights)]
+            for name in form.counted_headers
+            if _COUNT.fullmatch(headers.get(name, ""))
+        ]
+        parts = []
+        shares = share_usage(sheet.counts, weights)
+        for member, (places, counts) in enumerate(zip(self._places, shares, strict=True)):
+            body = form.write(sheet.head, [sheet.rows[place] for place in places], counts)
+            own = tuple(column[member] for column in columns) if columns else ()
+            used, made = form.tokens_in(counts)
+            if used is None:
+                used = next((int(share) for name, share in own if name == TOKENS_HEADER), None)
+            parts.append(Part(body, used, made, own))
+        return parts
+
+    def _weights(self) -> list[int]:
+        """Each job's part of the input. Those who share an item share its cost."""
+        if len(self._items) == sum(map(len, self._places)):
+            return [sum(job.sizes) for job in self._jobs]
+        uses = [0] * len(self._items)
+        for places in self._places:
+            for place in places:
+                uses[place] += 1
+        return [
+            sum(1024 * size // uses[place] for size, place in zip(job.sizes, places, strict=True))
+            for job, places in zip(self._jobs, self._places, strict=True)
+        ]

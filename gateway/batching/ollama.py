@@ -1,0 +1,31 @@
+"""Ollama's /api/embed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gateway.batching import raw_json
+from gateway.batching.base import Json
+from gateway.batching.embeddings import vector_bytes
+from gateway.batching.lists import ListFormat, Sheet
+from gateway.batching.usage import count_tokens
+
+
+class OllamaEmbed(ListFormat):
+    name = "ollama_embed"
+    field = "input"
+
+    def row_bytes(self, shared: Json) -> int:
+        return vector_bytes(shared.get("dimensions"))
+
+    def tokens_in(self, counts: Json) -> tuple[int | None, int]:
+        return count_tokens(counts)
+
+    def read(self, raw: bytes, count: int) -> Sheet:
+        fields = raw_json.decode(raw_json.OBJECT, raw)
+        rows = raw_json.by_position(fields.pop("embeddings", None), count, b"[")
+        # The durations are not shared out: every member waited for the whole call.
+        head, counts = raw_json.take_head(fields, count, "prompt_eval_count")
+        return Sheet(head, rows, counts)
+
+    def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
+        return b"".join((b'{"embeddings":', raw_json.array(rows), raw_json.closing(head, counts)))

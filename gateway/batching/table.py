@@ -1,0 +1,25 @@
+"""Which native format a path belongs to."""
+
+from gateway.batching.base import Format
+from gateway.batching.chat_batch import ChatBatch
+from gateway.batching.cohere import CohereEmbed
+from gateway.batching.completions import Completions
+from gateway.batching.embeddings import Embeddings
+from gateway.batching.moderations import Moderations
+from gateway.batching.ollama import OllamaEmbed
+from gateway.batching.tei import TeiEmbed
+
+# By how the path ends, so that Azure's deployment paths count. The first match wins.
+NATIVE: tuple[tuple[str, Format], ...] = (
+    ("/embeddings", Embeddings()),
+    ("/chat/completions", ChatBatch()),
+    ("/completions", Completions()),
+    ("/moderations", Moderations()),
+    ("/api/embed", OllamaEmbed()),
+    ("/v2/embed", CohereEmbed()),
+    ("/embed", TeiEmbed()),
+)
+
+
+def native_format(path: str) -> Format | None:
+    return next((form for ending, form in NATIVE if path.endswith(ending)), None)

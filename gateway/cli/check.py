@@ -1,0 +1,98 @@
+"""`batchgate check`: show what is configured, and test the way to Redis and each upstream."""
+
+import asyncio
+import dataclasses
+from typing import Any
+
+from gateway.config.file import Config, Upstream
+from gateway.config.redis_url import RedisAddress
+from gateway.config.settings import DEFINITIONS, Settings
+from gateway.errors import GatewayError
+from gateway.pipeline.request import make_route
+from gateway.scheduling.model import Limits
+from gateway.scheduling.redis.link import LinkError
+from gateway.scheduling.redis.session import Session, key_prefix
+from gateway.upstream.client import Client
+
+_TIMEOUT_S = 10
+
+
+def describe(settings: Settings, config: Config) -> list[str]:
+    """The effective configuration, without secrets."""
+    lines = ["Settings"]
+    for setting in DEFINITIONS:
+        value = getattr(settings, setting.name)
+        if setting.name == "upstream_url":
+            value = config.upstreams["default"].shown_url
+        hidden = setting.secret and isinstance(value, str)
+        lines.append(f"  {setting.variable:<32} {'(set, not shown)' if hidden else _shown(value)}")
+    lines.append("Upstreams")
+    for name, upstream in config.upstreams.items():
+        fields = dataclasses.asdict(upstream) | {
+            "url": upstream.shown_url,
+            "kind": upstream.profile.kind,
+            "api_key": upstream.api_key and "held",
+            "name": None,
+            "keep_warm_route": upstream.keep_warm_s and upstream.keep_warm_route,
+        }
+        lines.append(f"  {name!r}: {_fields(fields)}")
+    lines.append(
+        "Tenants (every request needs a key)"
+        if config.has_keys
+        else "Tenants (no keys: the tenant header is trusted)"
+    )
+    for name, tenant in config.tenants.items():
+        fields = dataclasses.asdict(tenant) | {"key_sha256": None, "keys": len(tenant.key_sha256)}
+        lines.append(f"  {name!r}: {_fields(fields)}")
+    return lines
+
+
+def _shown(value: Any) -> str:
+    if value is None:
+        return "unset"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return ",".join(value) if type(value) is tuple else str(value)
+
+
+def _fields(fields: dict[str, Any]) -> str:
+    return " ".join(f"{name}={_shown(value)}" for name, value in fields.items() if value)
+
+
+async def try_connections(settings: Settings, config: Config) -> list[tuple[bool, str]]:
+    tries = [_try_upstream(upstream) for upstream in config.upstreams.values()]
+    if settings.redis_url:
+        tries.append(_try_redis(settings.redis_url))
+    return await asyncio.gather(*tries)
+
+
+async def _try_redis(address: RedisAddress) -> tuple[bool, str]:
+    session = Session(address, key_prefix("check", ""))
+    try:
+        await session.open(Limits(), (), None)
+    except (LinkError, TimeoutError) as error:
+        return False, f"Redis {address}: {str(error) or 'no answer'}"
+    finally:
+        await session.close()
+    return True, f"Redis {address}: runs the queue's script"
+
+
+async def _try_upstream(upstream: Upstream) -> tuple[bool, str]:
+    """Asks for the model list, which costs nothing."""
+    client, label = Client(upstream.url, _TIMEOUT_S), f"Upstream {upstream.shown_url}"
+    headers = [("anthropic-version", "2023-06-01")] if upstream.profile.kind == "anthropic" else []
+    route = make_route(upstream, "/v1/models", headers, (), b"")
+    try:
+        answer = await client.send("GET", route.url, route.headers, None)
+        answer.close()
+    except GatewayError as error:
+        return False, f"{label}: {error} ({type(error.__cause__).__name__})"
+    finally:
+        await client.close()
+    status = answer.status
+    if status == 401 and upstream.api_key:
+        return False, f"{label}: refuses the key (401 for the model list)"
+    note = "; callers bring their own keys" if status in (401, 403) and not upstream.api_key else ""
+    return status < 500 or status == 501, f"{label}: answers {status} for the model list{note}"

@@ -1,0 +1,292 @@
+"""Every setting, defined once: for the environment, the flags, --help and the reference page."""
+
+import argparse
+import difflib
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gateway.config import values
+from gateway.config.profiles import PROFILES
+from gateway.config.redis_url import ALLOWED_FORMS, RedisAddress, parse_redis_url
+from gateway.config.values import Address, Kind, number, one_of, whole
+
+PREFIX = "BATCHGATE_"
+MB = 2**20
+
+UPSTREAM_KINDS = one_of("auto", *PROFILES)
+COMPOSITE_MODES = one_of("off", "request", "auto", "always")
+BATCH_SIZES = whole(1, 4096)
+WAITS_MS = number(0, 600_000)
+
+# What Kubernetes injects for a Service named batchgate or batchgate-something.
+_SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)\w*)")
+
+
+class SettingError(Exception):
+    """A reason not to start. The message is one line for the operator, and holds no secret."""
+
+
+class Definition(NamedTuple):
+    name: str
+    kind: Kind
+    # As a user would write it. None: unset.
+    default: str | None
+    meaning: str
+    secret: bool
+
+    @property
+    def variable(self) -> str:
+        return PREFIX + self.name.upper()
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+def _setting(kind: Kind, default: str | None, meaning: str, *, secret: bool = False) -> Any:
+    value = None if default is None else kind.parse(default)
+    return field(default=value, repr=not secret, metadata={"is": (kind, default, meaning, secret)})
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    upstream_url: str = _setting(values.HTTP_URL, None, "Base URL of the LLM API. Required.")
+    upstream_kind: str = _setting(
+        UPSTREAM_KINDS, "auto", "Whose caps and quirks apply. auto goes by the host name."
+    )
+    upstream_api_key: str | None = _setting(
+        values.KEY,
+        None,
+        "Replaces the caller's credential, which is otherwise forwarded.",
+        secret=True,
+    )
+    upstream_timeout_s: float = _setting(
+        number(0.01), "600", "Longest silence from the upstream. A call's total time has no limit."
+    )
+    listen: Address = _setting(values.ADDRESS, "127.0.0.1:8790", "Where the proxy listens.")
+    admin_listen: Address = _setting(
+        values.ADDRESS, "127.0.0.1:8791", "Where probes, metrics and the status page are served."
+    )
+    redis_url: RedisAddress | None = _setting(
+        Kind(ALLOWED_FORMS, parse_redis_url),
+        None,
+        "Share one queue and one quota among replicas. Unset: the queue is in process.",
+        secret=True,
+    )
+    fleet_secret: str | None = _setting(
+        values.TEXT, None, "Mixed into the keys that seal what goes through Redis.", secret=True
+    )
+    max_batch_size: int = _setting(
+        BATCH_SIZES,
+        "256",
+        "Items (not requests) in a merged call. The kind's cap applies if lower.",
+    )
+    max_batch_tokens: int | None = _setting(
+        whole(1), None, "Estimated tokens in a merged call. Unset: by kind."
+    )
+    max_wait_ms: float = _setting(
+        WAITS_MS, "20", "Longest wait for company, counted from the oldest request."
+    )
+    adaptive: bool = _setting(
+        values.BOOLEAN,
+        "true",
+        "Wait only when company is likely, and find the batch size and concurrency. "
+        "false: send when full or when the wait is up.",
+    )
+    queue_timeout_ms: int = _setting(
+        whole(1, 86_400_000), "30000", "Longest wait for capacity, after which a request gets 503."
+    )
+    max_in_flight: int | None = _setting(
+        whole(1), None, "Upstream calls at once, streams included, over all replicas."
+    )
+    reserved_high: int = _setting(whole(0), "0", "How many of those only high priority may use.")
+    upstream_rpm: float | None = _setting(
+        number(0.01), None, "Upstream calls a minute, over all replicas."
+    )
+    upstream_tpm: int | None = _setting(
+        whole(1), None, "Upstream tokens a minute, over all replicas."
+    )
+    max_queued_per_tenant: int = _setting(
+        whole(1), "10000", "Waiting requests of one tenant in one replica."
+    )
+    max_queued_mb: float = _setting(
+        number(0.001), "256", "Request bytes held by one replica. One tenant may take half."
+    )
+    max_body_mb: float = _setting(
+        number(0.001),
+        "64",
+        "Largest JSON body, after decompression. Uploads are streamed, not held.",
+    )
+    composite: str = _setting(
+        COMPOSITE_MODES,
+        "request",
+        "Put several chat requests in one prompt: never, when the header asks, when it pays, "
+        "or whenever eligible.",
+    )
+    composite_max_size: int = _setting(whole(1, 100), "16", "Items in a composite prompt.")
+    cache_ttl_s: float = _setting(number(0), "0", "Keep repeatable results this long. 0: no cache.")
+    cache_mb: float = _setting(
+        number(0.001), "64", "The cache's size for each upstream, in a replica and again in Redis."
+    )
+    ignore_headers: tuple[str, ...] | None = _setting(
+        values.NAMES, None, "More per-request headers that should not keep requests apart."
+    )
+    config: str | None = _setting(
+        values.TEXT, None, "Path of the TOML file of tenants and upstreams."
+    )
+    allow_anonymous: bool = _setting(
+        values.BOOLEAN,
+        "false",
+        "Start even when holding an upstream key, listening beyond loopback, with no tenant keys.",
+    )
+    allow_paths: tuple[str, ...] | None = _setting(
+        values.PATHS, None, "More paths that tenants may reach with a key that the gateway holds."
+    )
+    drain_timeout_s: float = _setting(
+        number(0), "600", "After SIGTERM, how long open requests may take to finish."
+    )
+    log_level: str = _setting(
+        one_of("debug", "info", "warning", "error"), "info", "The least that is logged."
+    )
+    log_format: str = _setting(
+        one_of("auto", "json", "console"), "auto", "auto is console on a terminal, else json."
+    )
+
+
+DEFINITIONS = tuple(Definition(item.name, *item.metadata["is"]) for item in fields(Settings))
+
+
+def add_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
+    group = parser.add_argument_group(
+        "settings", f"Each is also a variable: --max-wait-ms is {PREFIX}MAX_WAIT_MS. The flag wins."
+    )
+    for setting in DEFINITIONS:
+        if only is not None and setting.name not in only:
+            continue
+        default = f" Default: {setting.default}." if setting.default else ""
+        text = f"{setting.meaning} Takes {setting.kind.allowed}.{default}"
+        bare: dict[str, Any] = (
+            {"nargs": "?", "const": "true"} if setting.kind is values.BOOLEAN else {}
+        )
+        group.add_argument(setting.flag, metavar="VALUE", help=text, **bare)
+        if setting.secret:
+            group.add_argument(
+                f"{setting.flag}-file", metavar="PATH", help="The same, from a file."
+            )
+
+
+def load_settings(environ: Mapping[str, str], flags: Mapping[str, Any] | None = None) -> Settings:
+    """`flags` is the parsed command line, as `vars(args)`."""
+    given = {
+        PREFIX + name.upper(): text for name, text in (flags or {}).items() if type(text) is str
+    }
+    chosen = {}
+    for setting in DEFINITIONS:
+        read = read_secret if setting.secret else _read_plain
+        text = read(given, setting.variable) or read(environ, setting.variable)
+        if text:
+            chosen[setting.name] = _parse(setting, text)
+    settings = Settings(**chosen)
+    if not settings.upstream_url:
+        raise SettingError(
+            f"{PREFIX}UPSTREAM_URL is not set: it must be {values.HTTP_URL.allowed}, "
+            "such as https://api.openai.com/v1"
+        )
+    _require_certificates(settings, environ)
+    return settings
+
+
+def _require_certificates(settings: Settings, environ: Mapping[str, str]) -> None:
+    """OpenSSL ignores a missing file, and every connection then fails."""
+    options = settings.redis_url.options if settings.redis_url else {}
+    paths = {f"{PREFIX}REDIS_URL: {name}": options[name] for name in options if name[:4] == "ssl_"}
+    if settings.upstream_url.lower().startswith("https"):
+        paths["SSL_CERT_FILE"] = environ.get("SSL_CERT_FILE", "")
+    for name, path in paths.items():
+        if path and not os.access(path, os.R_OK):
+            raise SettingError(f"{name}={path!r} is not allowed: it must be a readable file")
+
+
+def _parse(setting: Definition, text: str) -> Any:
+    try:
+        return setting.kind.parse(text)
+    except ValueError:
+        # A URL can carry a key in its login or its query.
+        hidden = setting.secret or (setting.kind is values.HTTP_URL and re.search("[@?]", text))
+        shown = " (value not shown)" if hidden else f"={text!r}"
+        raise SettingError(
+            f"{setting.variable}{shown} is not allowed: it must be {setting.kind.allowed}"
+        ) from None
+
+
+def _read_plain(environ: Mapping[str, str], variable: str) -> str:
+    return environ.get(variable, "").strip()
+
+
+def read_secret(environ: Mapping[str, str], variable: str) -> str:
+    """The variable's value, or the text of the file that `<variable>_FILE` names, or ""."""
+    text, path = _read_plain(environ, variable), _read_plain(environ, f"{variable}_FILE")
+    if not path:
+        return text
+    if text:
+        raise SettingError(f"{variable} and {variable}_FILE are both set: set one")
+    try:
+        text = read_text(Path(path)).strip()
+    except ValueError as error:
+        raise SettingError(f"{variable}_FILE={path!r} {error}") from None
+    if not text:
+        raise SettingError(f"{variable}_FILE={path!r} is empty: it must hold the secret")
+    return text
+
+
+def read_text(path: Path, most_bytes: int = 16 * MB) -> str:
+    """A text file as an editor may have saved it. The ValueError says what is wrong with it."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(most_bytes + 1)
+    except OSError as error:
+        raise ValueError(f"cannot be read: {error.strerror}") from None
+    if len(raw) > most_bytes:
+        raise ValueError(f"is larger than {most_bytes // MB} MB")
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"is not UTF-8 at line {line}: save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def unknown_variables(environ: Mapping[str, str], named: Collection[str] = ()) -> list[str]:
+    """A warning for each variable with our prefix that nothing reads, other than those `named`."""
+    known = [setting.variable for setting in DEFINITIONS]
+    known += [f"{setting.variable}_FILE" for setting in DEFINITIONS if setting.secret]
+    return [
+        f"{name} is not a setting{did_you_mean(name, known, PREFIX)}"
+        for name in sorted(environ)
+        if name.startswith(PREFIX)
+        and name not in known
+        and name.removesuffix("_FILE") not in named
+        and not _SERVICE_LINK.fullmatch(name)
+        and not (name.endswith("_PORT") and "://" in environ[name])
+    ]
+
+
+def did_you_mean(word: str, known: Collection[str], prefix: str = "") -> str:
+    stems = [name.removeprefix(prefix) for name in known]
+    close = difflib.get_close_matches(word.removeprefix(prefix), stems, n=1)
+    return f"; did you mean {prefix}{close[0]}?" if close else ""
+
+
+def reference_table() -> str:
+    """The table in docs/configuration.md."""
+    rows = ["| Name | Default | Meaning | Takes |", "|---|---|---|---|"]
+    for setting in DEFINITIONS:
+        default = f"`{setting.default}`" if setting.default else "unset"
+        name = f"`{setting.name.upper()}`" + (" (secret)" if setting.secret else "")
+        allowed = setting.kind.allowed.replace("*", "`*`")
+        rows.append(f"| {name} | {default} | {setting.meaning} | {allowed} |")
+    return "\n".join(rows)

@@ -1,0 +1,92 @@
+"""Choosing a batch's members from the lanes of one merge key. lua/fill.lua does the same."""
+
+import heapq
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gateway.scheduling.local.state import PAST, FlowState, GroupState, TenantState
+from gateway.scheduling.model import Entry
+
+# Grouping by length is not worth reordering for less of a spread than this.
+_LENGTH_SPREAD = 1.5
+
+
+class Room(NamedTuple):
+    items: int
+    tokens: int
+
+
+def fair_order(
+    group: GroupState, lead: FlowState, *, only_high: bool, now_ms: float, replicas: int
+) -> Iterator[Entry]:
+    """The lead's oldest request, then the others by priority and weighted tokens, within quotas."""
+    terms = lead.tenant.terms
+    if len(group.lanes) == 1 and not (terms.request_ms or terms.token_ms):
+        yield from group.lanes[lead]
+        return
+    # The lead's priority comes first: that is how a starved class gets its share.
+    lanes = [
+        (
+            -1 if flow.priority == lead.priority else flow.priority,
+            PAST if flow is lead else flow.served,
+            place,
+            flow.served,
+            flow,
+            iter(lane),
+        )
+        for place, (flow, lane) in enumerate(group.lanes.items())
+        if not (only_high and flow.priority)
+    ]
+    heapq.heapify(lanes)
+    clocks: dict[TenantState, tuple[float, float]] = {}
+    while lanes:
+        rank, _, place, served, flow, lane = lanes[0]
+        tenant, entry = flow.tenant, next(lane, None)
+        terms = tenant.terms
+        if entry and (terms.request_ms or terms.token_ms):
+            before = clocks.get(tenant) or (tenant.request_at_ms, tenant.token_at_ms)
+            if max(before) > now_ms:
+                entry = None
+            else:
+                clocks[tenant] = tenant.after(before, entry.tokens, now_ms, replicas)
+        if entry is None:
+            heapq.heappop(lanes)
+            continue
+        yield entry
+        served += entry.tokens / terms.weight
+        heapq.heapreplace(lanes, (rank, served, place, served, flow, lane))
+
+
+def fitting(entries: Iterator[Entry] | list[Entry], room: Room) -> list[Entry]:
+    """As many from the front as fit, and at least one."""
+    taken: list[Entry] = []
+    items, tokens = room
+    for entry in entries:
+        items -= entry.items
+        tokens -= entry.tokens
+        if taken and (items < 0 or tokens < 0):
+            break
+        taken.append(entry)
+    return taken
+
+
+def by_length(window: list[Entry], room: Room) -> list[Entry] | None:
+    """Of the next two batches, the short or the long requests: whichever include the first.
+
+    None if that gains nothing, or would delay anyone by more than one batch.
+    """
+    first = window[0]
+    if any(entry.urgent or entry.flow.id[0] != first.flow.id[0] for entry in window):
+        return None
+    ordered = sorted(window, key=_length)
+    if _length(ordered[-1]) < _LENGTH_SPREAD * _length(ordered[0]):
+        return None
+    short = fitting(ordered, room)
+    long = ordered[len(short) :]
+    if not long or len(fitting(long, room)) < len(long):
+        return None
+    return short if first in short else long
+
+
+def _length(entry: Entry) -> float:
+    return entry.tokens / entry.items

@@ -1,0 +1,367 @@
+"""One upstream's queue, in memory and without I/O. Time is an argument.
+
+A merge key that is due is *open*: each of its lanes is listed under its flow, and flows with a
+listed lane are ranked by weighted tokens. A cut takes the first flow's oldest listed lane. A key
+that turns out not to be due any more is closed on the spot, with a timer to look at it again.
+"""
+
+import math
+import os
+from collections import deque
+from dataclasses import dataclass, field
+
+from gateway.scheduling.local.capacity import Capacity
+from gateway.scheduling.local.fill import Room, by_length, fair_order, fitting
+from gateway.scheduling.local.ranking import Ranking
+from gateway.scheduling.local.state import (
+    IDLE_MS,
+    PAST,
+    RECHECK_MS,
+    FlowState,
+    GroupState,
+    ScopeState,
+    TenantState,
+)
+from gateway.scheduling.model import Entry, Feedback, Flush, Grant, Limits, Priority
+
+# A class that has been passed over this often goes next, which keeps it above 5% of dispatches.
+_MOST_PASSES = 16
+# Long answers merge when a request limit would take longer than this to clear the queue.
+_PACED_BACKLOG_MS = 1000
+
+
+@dataclass(slots=True)
+class _Lease:
+    high: bool
+    group: GroupState | None = None
+    scope: ScopeState | None = None
+    # Estimated tokens, and the weight at which they were charged.
+    charges: dict[FlowState, tuple[int, float]] = field(default_factory=dict)
+
+
+class Queue:
+    def __init__(self, limits: Limits, replicas: int = 1, first_call_ms: float = PAST) -> None:
+        """With `replicas` above 1, it keeps to that fraction of every limit."""
+        self._replicas = replicas
+        self._capacity = Capacity(limits, replicas, first_call_ms)
+        self._entries: dict[Entry, tuple[GroupState, FlowState]] = {}
+        self._groups: dict[str, GroupState] = {}
+        self._tenants: dict[str, TenantState] = {}
+        self._flows: dict[str, FlowState] = {}
+        self._scopes: dict[str, ScopeState] = {}
+        self._leases: dict[str, _Lease] = {}
+        self._ready: list[Ranking[FlowState]] = [Ranking() for _ in Priority]
+        # Where a returning flow starts, so that idling earns nothing.
+        self._floor = [0.0 for _ in Priority]
+        self._passes = [0 for _ in Priority]
+        self._timers: Ranking[GroupState | TenantState] = Ranking()
+        self._changed: dict[GroupState, None] = {}
+        self._swept_ms = PAST
+
+    def set_limits(self, limits: Limits, now_ms: float) -> None:
+        self._capacity.set_limits(limits, now_ms)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list(self._entries)
+
+    @property
+    def records(self) -> int:
+        """How much it remembers. 0 once it has been idle for a while."""
+        return len(self._groups) + len(self._tenants) + len(self._scopes) + len(self._leases)
+
+    def add(self, entry: Entry, now_ms: float) -> None:
+        rules = entry.group.rules
+        group = self._groups.get(entry.group.key)
+        if group is None:
+            group = self._groups[entry.group.key] = GroupState(rules, rules.tuning)
+        flow = self._flows.get(entry.flow.id) or self._new_flow(entry)
+        group.rules, tenant = rules, flow.tenant
+        if tenant.terms != entry.flow:
+            tenant.set_terms(entry.flow, now_ms)
+            if tenant.blocked:
+                self._timers.set(tenant, tenant.free_at_ms)
+        if not flow.waiting:
+            self._level(flow)
+        self._entries[entry] = group, flow
+        flow.waiting += 1
+        group.items += entry.items
+        group.tokens += entry.tokens
+        group.urgent += entry.urgent
+        if entry.arrived_ms < group.oldest_ms:
+            group.oldest_ms = entry.arrived_ms
+        if group.expected:
+            group.expected -= 1
+        lane = group.lanes.get(flow)
+        if lane is None:
+            lane = group.lanes[flow] = deque()
+        if lane and lane[-1].arrived_ms > entry.arrived_ms:
+            # It has been here before, and keeps its place.
+            place = next(i for i, other in enumerate(lane) if other.arrived_ms > entry.arrived_ms)
+            lane.insert(place, entry)
+        else:
+            lane.append(entry)
+        if not group.open:
+            self._changed[group] = None
+        elif lane[0] is entry:
+            self._list(group, flow)
+
+    def remove(self, entry: Entry, now_ms: float) -> bool:
+        """False if it is not waiting."""
+        if entry not in self._entries:
+            return False
+        group, flow = self._take(entry)
+        self._after_taking(group, flow, now_ms)
+        return True
+
+    def hurry(self) -> None:
+        """Nothing that is waiting waits for company any longer."""
+        for entry, (group, _) in self._entries.items():
+            group.urgent += not entry.urgent
+            entry.urgent = True
+            self._changed[group] = None
+
+    def adopt(self, grant: Grant) -> None:
+        """Count a call that another queue granted."""
+        self._leases[grant.id] = _Lease(grant.high)
+        self._capacity.hold(high=grant.high)
+
+    def release(self, grant: Grant, feedback: Feedback, now_ms: float) -> None:
+        lease = self._leases.pop(grant.id, None)
+        if lease is None:
+            return
+        self._capacity.free(high=lease.high)
+        excess = 0
+        for flow, (estimate, weight) in lease.charges.items():
+            extra = feedback.used.get(flow.id, estimate) - estimate if feedback.used else 0
+            excess += extra
+            self._settle(flow, estimate, extra, weight, now_ms)
+        self._capacity.spend_tokens(excess, now_ms)
+        if scope := lease.scope:
+            scope.in_flight -= 1
+            scope.spend_tokens(excess * self._replicas, now_ms)
+            if feedback.pace:
+                scope.learn(feedback.pace, now_ms)
+        if group := lease.group:
+            group.in_flight -= 1
+            group.tuning = feedback.tuning or group.tuning
+            group.touched_ms = now_ms
+            group.expect(feedback.answered, now_ms)
+            self._changed[group] = None
+
+    def cut(self, now_ms: float) -> list[Grant]:
+        """Every batch that may go now."""
+        while self._timers and self._timers.first()[0] <= now_ms:
+            woken = self._timers.first()[1]
+            self._timers.discard(woken)
+            if isinstance(woken, GroupState):
+                self._changed[woken] = None
+            else:
+                self._unblock(woken)
+        for group in self._changed:
+            if group.lanes and not group.open and self._is_due(group, now_ms):
+                group.open = True
+                for flow in group.lanes:
+                    self._list(group, flow)
+        self._changed.clear()
+        grants = []
+        while self._capacity.free_at_ms() <= now_ms and (picked := self._pick(now_ms)):
+            grants.append(self._cut(*picked, now_ms))
+        if now_ms - self._swept_ms > IDLE_MS / 2:
+            self._forget(now_ms)
+        return grants
+
+    def wake_at_ms(self) -> float:
+        """When `cut` should be called next, if nothing is added or released before."""
+        wake_ms = self._swept_ms + IDLE_MS if self.records else math.inf
+        if self._timers:
+            wake_ms = min(wake_ms, self._timers.first()[0])
+        if any(self._ready[: self._capacity.classes()]):
+            wake_ms = min(wake_ms, self._capacity.free_at_ms())
+        return wake_ms
+
+    def _new_flow(self, entry: Entry) -> FlowState:
+        terms = entry.flow
+        tenant = self._tenants.setdefault(terms.tenant, TenantState(terms))
+        flow = FlowState(terms.id, tenant, terms.priority)
+        self._flows[terms.id] = tenant.flows[terms.priority] = flow
+        return flow
+
+    def _level(self, flow: FlowState) -> None:
+        flow.served = max(flow.served, self._floor[flow.priority] + flow.pending)
+
+    def _rank(self, flow: FlowState) -> None:
+        ready = self._ready[flow.priority]
+        if flow.heads and not flow.tenant.blocked:
+            if flow not in ready:
+                self._level(flow)
+            ready.set(flow, flow.served)
+        else:
+            ready.discard(flow)
+
+    def _list(self, group: GroupState, flow: FlowState) -> None:
+        lane = group.lanes.get(flow)
+        if lane and group.open:
+            flow.heads.set(group, lane[0].arrived_ms)
+        else:
+            flow.heads.discard(group)
+        self._rank(flow)
+
+    def _unblock(self, tenant: TenantState) -> None:
+        tenant.blocked = False
+        for flow in tenant.flows.values():
+            self._rank(flow)
+
+    def _is_due(self, group: GroupState, now_ms: float) -> bool:
+        """If not, it is closed until it may be."""
+        due_ms = group.due_at_ms(now_ms)
+        if scope := self._scopes.get(group.rules.scope):
+            due_ms = max(due_ms, scope.call_at_ms, min(scope.token_at_ms, now_ms + RECHECK_MS))
+        if due_ms <= now_ms:
+            self._timers.discard(group)
+            return True
+        group.open = False
+        self._timers.set(group, due_ms)
+        return False
+
+    def _front(self, priority: int, now_ms: float) -> tuple[GroupState, FlowState] | None:
+        ready = self._ready[priority]
+        while ready:
+            flow = ready.first()[1]
+            tenant, group = flow.tenant, flow.heads.first()[1]
+            if tenant.blocked or tenant.free_at_ms > now_ms:
+                tenant.blocked = True
+                self._timers.set(tenant, tenant.free_at_ms)
+                ready.discard(flow)
+            elif group.open and self._is_due(group, now_ms):
+                return group, flow
+            else:
+                self._list(group, flow)
+        return None
+
+    def _pick(self, now_ms: float) -> tuple[GroupState, FlowState] | None:
+        priorities = range(self._capacity.classes())
+        fronts = [front for p in priorities if (front := self._front(p, now_ms))]
+        if not fronts:
+            return None
+        starved = (front for front in fronts if self._passes[front[1].priority] >= _MOST_PASSES)
+        picked = next(starved, fronts[0])
+        for _, flow in fronts:
+            self._passes[flow.priority] += 1
+        self._passes[picked[1].priority] = 0
+        return picked
+
+    def _members(
+        self, group: GroupState, lead: FlowState, call_ms: float, now_ms: float
+    ) -> tuple[list[Entry], str]:
+        rules, reason = group.rules, group.reason(lead.priority, now_ms)
+        if rules.flush is Flush.RELUCTANT:
+            if len(self._entries) * call_ms <= _PACED_BACKLOG_MS:
+                return [group.lanes[lead][0]], "long"
+            reason = "paced"
+        # Riders would make a call slow that a slot was reserved to keep quick.
+        only_high = bool(self._capacity.limits.reserved) and lead.priority == Priority.HIGH
+        order = fair_order(group, lead, only_high=only_high, now_ms=now_ms, replicas=self._replicas)
+        room = Room(group.size, rules.max_tokens)
+        owed, group.owes_turn = group.owes_turn, False
+        if not rules.by_length or owed or group.items <= room.items:
+            return fitting(order, room), reason
+        window = fitting(order, Room(2 * room.items, 2 * room.tokens))
+        similar = by_length(window, room)
+        group.owes_turn = similar is not None
+        return similar or fitting(window, room), reason
+
+    def _cut(self, group: GroupState, lead: FlowState, now_ms: float) -> Grant:
+        rules, limits = group.rules, self._capacity.limits
+        scope = self._scopes.setdefault(rules.scope, ScopeState()) if rules.scope else None
+        learned_ms = scope.spacing_ms(now_ms) if scope else 0
+        call_ms = max(limits.call_ms, learned_ms * self._replicas)
+        members, reason = self._members(group, lead, call_ms, now_ms)
+        self._floor[lead.priority] = max(self._floor[lead.priority], lead.served - lead.pending)
+
+        lease = _Lease(lead.priority == Priority.HIGH, group, scope)
+        estimates = {lead: rules.base_tokens}
+        for entry in members:
+            flow = self._take(entry)[1]
+            estimates[flow] = estimates.get(flow, 0) + entry.tokens
+            tenant = flow.tenant
+            if tenant.terms.request_ms or tenant.terms.token_ms:
+                clocks = tenant.request_at_ms, tenant.token_at_ms
+                clocks = tenant.after(clocks, entry.tokens, now_ms, self._replicas)
+                tenant.request_at_ms, tenant.token_at_ms = clocks
+        lead.tenant.spend_tokens(rules.base_tokens * self._replicas, now_ms)
+        for flow, estimate in estimates.items():
+            weight = flow.tenant.terms.weight
+            lease.charges[flow] = estimate, weight
+            flow.served += estimate / weight
+            flow.pending += estimate / weight
+            flow.in_flight += 1
+            self._after_taking(group, flow, now_ms)
+        # A full batch waits for nobody, so its age can be left out of date.
+        if group.lanes and not group.is_full:
+            group.oldest_ms = min(lane[0].arrived_ms for lane in group.lanes.values())
+
+        tokens = sum(estimates.values())
+        self._capacity.spend_call(now_ms)
+        self._capacity.spend_tokens(tokens, now_ms)
+        if scope:
+            scope.charge(tokens, now_ms, self._replicas)
+        grant = Grant(
+            os.urandom(8).hex(),
+            members[0].group,
+            members,
+            reason,
+            high=lease.high,
+            overlap=scope.in_flight - 1 if scope else group.in_flight,
+            backlog=group.items,
+            call_ms=call_ms,
+            learned_ms=learned_ms,
+            recent_calls=scope.recent_calls if scope else 0,
+            recent_ms=now_ms - scope.recent_since_ms if scope else 0,
+        )
+        group.in_flight += 1
+        group.cut_at_ms = now_ms
+        self._leases[grant.id] = lease
+        self._capacity.hold(high=lease.high)
+        return grant
+
+    def _take(self, entry: Entry) -> tuple[GroupState, FlowState]:
+        group, flow = self._entries.pop(entry)
+        lane = group.lanes[flow]
+        lane.remove(entry)
+        if not lane:
+            del group.lanes[flow]
+        flow.waiting -= 1
+        group.items -= entry.items
+        group.tokens -= entry.tokens
+        group.urgent -= entry.urgent
+        return group, flow
+
+    def _after_taking(self, group: GroupState, flow: FlowState, now_ms: float) -> None:
+        group.touched_ms = flow.tenant.touched_ms = now_ms
+        if not group.lanes:
+            group.open, group.owes_turn, group.oldest_ms = False, False, math.inf
+            self._timers.discard(group)
+        self._list(group, flow)
+
+    def _settle(
+        self, flow: FlowState, estimate: int, extra: int, weight: float, now_ms: float
+    ) -> None:
+        flow.in_flight -= 1
+        flow.pending = flow.pending - estimate / weight if flow.in_flight else 0
+        flow.served += extra / weight
+        tenant = flow.tenant
+        tenant.spend_tokens(extra * self._replicas, now_ms)
+        tenant.touched_ms = now_ms
+        if tenant.blocked:
+            self._timers.set(tenant, tenant.free_at_ms)
+        self._rank(flow)
+
+    def _forget(self, now_ms: float) -> None:
+        self._swept_ms = now_ms
+        self._groups = {k: group for k, group in self._groups.items() if not group.is_idle(now_ms)}
+        self._scopes = {k: scope for k, scope in self._scopes.items() if not scope.is_idle(now_ms)}
+        for name in [name for name, tenant in self._tenants.items() if tenant.is_idle(now_ms)]:
+            flows = self._tenants.pop(name).flows
+            while flows:
+                del self._flows[flows.popitem()[1].id]

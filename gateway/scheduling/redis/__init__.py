@@ -1,0 +1,1 @@
+"""The scheduler that replicas share through Redis."""

@@ -1,0 +1,111 @@
+"""What a replica has to tell Redis and its peers, gathered until the next step."""
+
+import hashlib
+from itertools import islice
+from typing import Any
+
+from gateway.clock import now_ms
+from gateway.scheduling.model import Entry
+from gateway.scheduling.redis.encryption import seal
+from gateway.scheduling.redis.messages import Lost, Results, encode, payload_label, results_label
+from gateway.scheduling.redis.session import REPLICA_ID_LENGTH, Work
+
+_URGENT, _LEAVING = 1, 2
+# Keeps one step short, since Redis serves nobody else while it runs.
+_MOST_SUBMITS = 2000
+_MOST_MENTIONS = 2000
+_MOST_PAYLOAD_BYTES = 4 * 2**20
+
+
+class Outbox:
+    def __init__(self, replica: str) -> None:
+        self._replica = replica
+        self.unsent: dict[Entry, None] = {}
+        self.operations: list[Any] = []
+        # The script looks up an operation's ids all at once, so each may be there only once.
+        self._ids: dict[str, dict[str, None]] = {}
+        self._overdue: dict[Entry, str] = {}
+        self._results: dict[tuple[str, bytes], tuple[list[str], list[Any]]] = {}
+        self._returned: dict[str, list[str]] = {}
+
+    @property
+    def has_leftovers(self) -> bool:
+        return bool(self.unsent or self._ids)
+
+    def mention(self, operation: str, entry_id: str) -> None:
+        """Add an entry to an operation that takes a list of ids."""
+        self._ids.setdefault(operation, {})[entry_id] = None
+
+    def expire(self, entry: Entry) -> None:
+        if entry in self.unsent:
+            # A step takes submits last, so this has to go with a later one.
+            self._overdue[entry] = entry.id
+        else:
+            self.mention("expire", entry.id)
+
+    def answer(self, guest: Entry, outcome: Any) -> None:
+        to = guest.id[:REPLICA_ID_LENGTH], guest.group.secret
+        ids, outcomes = self._results.setdefault(to, ([], []))
+        ids.append(guest.id)
+        outcomes.append(outcome)
+
+    def give_back(self, entry_id: str) -> None:
+        """Tell its origin that this replica cannot send it."""
+        self._returned.setdefault(entry_id[:REPLICA_ID_LENGTH], []).append(entry_id)
+
+    def collect(self, *, leaving: bool) -> Work:
+        letters = [
+            (origin, encode(Results(ids)), seal(secret, encode(outcomes), results_label(ids)))
+            for (origin, secret), (ids, outcomes) in self._results.items()
+        ]
+        letters += [(origin, encode(Lost(ids)), b"") for origin, ids in self._returned.items()]
+        submits, payloads = self._submits(_URGENT | _LEAVING if leaving else 0)
+        operations = [*self.operations, *self._mentions(), *submits]
+        self.operations, self._results, self._returned = [], {}, {}
+        if self._overdue:
+            for entry in [entry for entry in self._overdue if entry not in self.unsent]:
+                self.mention("expire", self._overdue.pop(entry))
+        return Work(operations, payloads, letters)
+
+    def _mentions(self) -> list[tuple[str, list[str]]]:
+        mentions, waiting, self._ids = [], self._ids, {}
+        for operation, ids in waiting.items():
+            mentions.append((operation, list(islice(ids, _MOST_MENTIONS))))
+            if len(ids) > _MOST_MENTIONS:
+                self._ids[operation] = dict.fromkeys(islice(ids, _MOST_MENTIONS, None))
+        return mentions
+
+    def _submits(self, flags: int) -> tuple[list[Any], bytes]:
+        """One operation per lane, and the lanes' payloads in the same order."""
+        lanes: dict[tuple[str, str, bool], tuple[Entry, list[Any], list[bytes]]] = {}
+        taken: list[Entry] = []
+        now, size = now_ms(), 0
+        for entry in self.unsent:
+            if len(taken) == _MOST_SUBMITS or size > _MOST_PAYLOAD_BYTES:
+                break
+            taken.append(entry)
+            group, flow, payload = entry.group, entry.flow, entry.payload
+            name = group.key, flow.id, payload is None
+            _, rows, payloads = lanes.get(name) or lanes.setdefault(name, (entry, [], []))
+            sealed = b""
+            if payload is not None:
+                sealed = seal(group.secret, payload, payload_label(entry.id, flow.id))
+                payloads.append(sealed)
+                size += len(sealed)
+            sizes = min(entry.items, 2**31), min(entry.tokens, 2**31)
+            rows += (entry.id, now - entry.arrived_ms, *sizes, flags | entry.urgent, len(sealed))
+        for entry in taken:
+            del self.unsent[entry]
+        submits = [
+            ("submit", self._key(first), first.group.rules, first.flow, rows)
+            for first, rows, _ in lanes.values()
+        ]
+        return submits, b"".join(b"".join(payloads) for _, _, payloads in lanes.values())
+
+    def _key(self, entry: Entry) -> str:
+        """Requests that only this replica can send merge only with others of its own."""
+        if entry.payload is not None:
+            return entry.group.key
+        return hashlib.blake2b(
+            (entry.group.key + self._replica).encode(), digest_size=16
+        ).hexdigest()

@@ -1,0 +1,385 @@
+"""The Redis scheduler, and the breaker that moves its work in process while Redis is away."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import re
+from collections import deque
+from typing import Any
+
+import msgspec
+import structlog
+
+from gateway.clock import now_ms
+from gateway.config.redis_url import RedisAddress
+from gateway.config.values import Address
+from gateway.scheduling.local.queue import Queue
+from gateway.scheduling.local.scheduler import LocalScheduler
+from gateway.scheduling.model import (
+    NO_FEEDBACK,
+    Entry,
+    Feedback,
+    Flow,
+    Grant,
+    Limits,
+    Listener,
+)
+from gateway.scheduling.redis import messages
+from gateway.scheduling.redis.encryption import unseal
+from gateway.scheduling.redis.link import Command, LinkError
+from gateway.scheduling.redis.outbox import Outbox
+from gateway.scheduling.redis.session import Session, Work
+
+log = structlog.get_logger()
+
+_FIRST_CONTACT_S = 2
+_RETRY_S = (0.1, 0.25, 0.5, 1)
+# A session that ends sooner than this does not reset the back-off.
+_SETTLED_MS = 5000
+_MOST_ASKED = 2000
+_SIDE_CALL_S = 0.1
+_ENTRY_ID = re.compile(r"[0-9a-f]{22}")
+
+
+class FleetScheduler:
+    def __init__(
+        self, address: RedisAddress, prefix: str, limits: Limits, listener: Listener
+    ) -> None:
+        self.limits, self.prefix = limits, prefix
+        self.dropped = 0
+        self._address, self._listener = address, listener
+        # In use whenever there is no session.
+        self._local = LocalScheduler(Queue(limits), self)
+        self._session: Session | None = None
+        self._outbox = Outbox("")
+        self._serial = itertools.count()
+        # This replica's requests that Redis or another replica has, and the batches it leads.
+        self._pending: dict[str, Entry] = {}
+        self._running: dict[str, Grant] = {}
+        self._to_ask: list[str] = []
+        # Replicas rejoin one by one, so the highest recent count is the one to go by.
+        self._counts: deque[int] = deque([1], maxlen=10)
+        self._draining = self._stopping = False
+        self._contacted = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def state(self) -> str:
+        return "shared" if self._session else "alone"
+
+    @property
+    def replicas(self) -> int:
+        return max(self._counts)
+
+    @property
+    def healthy(self) -> bool:
+        return self._task is not None and not self._task.done()
+
+    async def start(self) -> None:
+        self._task = asyncio.create_task(self._keep_in_touch())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._contacted.wait(), _FIRST_CONTACT_S)
+
+    async def stop(self) -> None:
+        self._stopping = True
+        if self._task:
+            if self._session:
+                self._session.end()
+                await asyncio.wait([self._task], timeout=2)
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        self._local.halt()
+
+    def set_limits(self, limits: Limits) -> None:
+        self.limits = limits
+        if not self._session:
+            self._local.set_limits(limits)
+            return
+        # Every step carries the limits.
+        self._renew()
+        self._session.stir()
+
+    def submit(self, entry: Entry) -> None:
+        if not self._session:
+            self._local.submit(entry)
+            return
+        entry.id = f"{self._session.replica}{next(self._serial):010x}"
+        self._pending[entry.id] = entry
+        self._outbox.unsent[entry] = None
+        self._session.stir()
+
+    def withdraw(self, entry: Entry) -> None:
+        if not self._session:
+            self._local.withdraw(entry)
+        elif self._pending.pop(entry.id, None) and self._outbox.unsent.pop(entry, True):
+            self._outbox.mention("withdraw", entry.id)
+            self._session.stir()
+
+    def expire(self, entry: Entry) -> None:
+        if not self._session:
+            self._local.expire(entry)
+        elif entry.id in self._pending:
+            self._outbox.expire(entry)
+            self._session.stir()
+
+    def drain(self) -> None:
+        self._draining = True
+        if not self._session:
+            self._local.drain()
+            return
+        for entry_id in self._pending:
+            self._outbox.mention("hurry", entry_id)
+        self._session.stir()
+
+    def release(self, grant: Grant, feedback: Feedback = NO_FEEDBACK) -> None:
+        if not self._session:
+            self._local.release(grant, feedback)
+        elif not grant.released:
+            grant.released = True
+            # Lua would take a nil for the end of the list.
+            used, answered, tuning, pace = feedback
+            operation = (
+                "release",
+                grant.id,
+                used or False,
+                answered,
+                tuning or False,
+                pace or False,
+            )
+            self._outbox.operations.append(operation)
+            lone = len(grant.members) == 1 and not (grant.overlap or grant.backlog or self._pending)
+            if lone and not (self.limits.slots or (pace and pace.pause_ms)):
+                # Probably nobody is waiting for it, and its caller is about to come back.
+                self._session.stir_soon()
+            else:
+                self._session.stir()
+
+    def answer(self, guest: Entry, outcome: Any) -> None:
+        # With no session it is dropped, and the origin resubmits.
+        if self._session:
+            self._outbox.answer(guest, outcome)
+            self._session.stir()
+
+    def close(self, grant: Grant) -> None:
+        if not self._running.pop(grant.id, None):
+            return
+        if not self._session:
+            self._local.close(grant)
+            return
+        self._outbox.operations.append(("close", grant.id))
+        if grant.released:
+            self._session.stir_soon()
+        else:
+            grant.released = True
+            self._session.stir()
+
+    def tell(self, command: Command) -> None:
+        """Send a command outside the queue, if Redis is there."""
+        if self._session:
+            self._session.send(command)
+
+    async def ask(self, command: Command) -> Any:
+        """The reply to a command outside the queue. Raises LinkError rather than wait."""
+        if not self._session:
+            raise LinkError("Redis is away")
+        reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._session.send(command, lambda value: None if reply.done() else reply.set_result(value))
+        try:
+            async with asyncio.timeout(_SIDE_CALL_S):
+                return await reply
+        except TimeoutError:
+            raise LinkError("Redis is slow") from None
+
+    # The breaker.
+
+    async def _keep_in_touch(self) -> None:
+        known: list[Address] = []
+        predecessor, failures = None, 0
+        while not self._stopping:
+            session, began_ms, joined = Session(self._address, self.prefix), now_ms(), False
+            try:
+                await session.open(self.limits, known, predecessor)
+                known, predecessor, joined = session.nodes, session.replica, True
+                self._join(session)
+                await session.run(self)
+            except Exception as error:
+                if joined or not self._contacted.is_set():
+                    expected = isinstance(error, LinkError | TimeoutError)
+                    log.warning(
+                        "redis_away",
+                        problem=(str(error) or "no answer") if expected else "unexpected reply",
+                        share=f"1/{self.replicas} of each limit",
+                        exc_info=not expected,
+                    )
+                if joined:
+                    self._go_alone()
+            finally:
+                self._contacted.set()
+                await session.close()
+            failures = 0 if joined and now_ms() - began_ms > _SETTLED_MS else failures + 1
+            if not self._stopping:
+                await asyncio.sleep(
+                    _RETRY_S[min(failures, len(_RETRY_S) - 1)] * random.uniform(1, 1.5)
+                )
+
+    def _join(self, session: Session) -> None:
+        log.info("redis_joined", redis=str(self._address), replica=session.replica)
+        self._contacted.set()
+        self._local.halt()
+        local, self._local = self._local, LocalScheduler(Queue(self.limits), self)
+        self._session, self._outbox = session, Outbox(session.replica)
+        self._renew()
+        for entry in local.queue.entries:
+            self.submit(entry)
+        for entry in local.expiring:
+            self.expire(entry)
+
+    def _go_alone(self) -> None:
+        # Every replica does this at the same moment, so each starts at a different phase.
+        first_call_ms = now_ms() + random.random() * self.limits.call_ms * self.replicas
+        queue = Queue(self.limits, self.replicas, first_call_ms)
+        for grant in self._running.values():
+            if not grant.released:
+                queue.adopt(grant)
+        self._session, self._local, self._outbox = None, LocalScheduler(queue, self), Outbox("")
+        if self._draining:
+            self._local.drain()
+        pending, self._pending = self._pending, {}
+        for entry in pending.values():
+            self._listener.lost(entry)
+
+    # What the in-process scheduler reports.
+
+    def granted(self, grant: Grant) -> None:
+        self._running[grant.id] = grant
+        self._listener.granted(grant)
+
+    def expired(self, entry: Entry) -> None:
+        self._listener.expired(entry)
+
+    # What the session asks for and reports.
+
+    def collect(self) -> Work:
+        work = self._outbox.collect(leaving=self._draining)
+        if self._outbox.has_leftovers and self._session:
+            self._session.stir()
+        return work
+
+    def beat(self) -> None:
+        self._counts.append(1)
+        self._renew()
+        self._ask_after_pending()
+
+    def _ask_after_pending(self) -> None:
+        # In turns, so that a long queue does not make a long script.
+        self._to_ask = self._to_ask or list(self._pending)
+        asked, self._to_ask = self._to_ask[:_MOST_ASKED], self._to_ask[_MOST_ASKED:]
+        for entry_id in asked:
+            entry = self._pending.get(entry_id)
+            if entry and entry not in self._outbox.unsent:
+                self._outbox.mention("ask", entry_id)
+
+    def _renew(self) -> None:
+        # An idle replica writes nothing, so that the keys expire.
+        if self._pending or self._running:
+            rows = [(grant.id, not grant.released, grant.high) for grant in self._running.values()]
+            self._outbox.operations.append(("renew", list(itertools.chain.from_iterable(rows))))
+
+    def count_replicas(self, count: int) -> None:
+        self._counts[-1] = max(self._counts[-1], count)
+
+    def state_dropped(self) -> None:
+        self.drop("state")
+        self._renew()
+        self._ask_after_pending()
+
+    def drop(self, what: str) -> None:
+        """Count something corrupt or forged."""
+        self.dropped += 1
+        # At 1, 2, 4, 8 and so on, so that a flood of them cannot flood the log.
+        if self.dropped.bit_count() == 1:
+            log.warning("redis_entry_dropped", what=what, so_far=self.dropped)
+
+    def receive(self, header: bytes, blob: bytes, *, posted: bool) -> None:
+        try:
+            message = messages.decode_message(header)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            self.drop("message")
+            return
+        match message:
+            case messages.Granted():
+                self._take_grant(message, blob)
+            case messages.Results(ids):
+                self._take_results(ids, blob)
+            case messages.Lost(ids):
+                for entry in self._claim(ids):
+                    self._listener.lost(entry)
+            case messages.Expired() if posted:
+                # It would fail a request, and a real one only ever comes as a step's reply.
+                self.drop("message")
+            case messages.Expired(ids):
+                for entry in self._claim(ids):
+                    self._listener.expired(entry)
+            case messages.Left(grant_id, entry_id):
+                self._listener.left(grant_id, entry_id)
+
+    def _claim(self, ids: list[Any]) -> list[Entry]:
+        """Those of these that are still pending. They no longer are: the first answer wins."""
+        return [entry for entry_id in ids if (entry := self._pending.pop(entry_id, None))]
+
+    def _take_grant(self, message: messages.Granted, blob: bytes) -> None:
+        rows = message.rows
+        if message.id in self._running:
+            self.drop("grant")
+            return
+        own = self._claim(rows[::3])
+        members = [entry for entry in own if entry.group.key == own[0].group.key]
+        for entry in own:
+            if entry.group.key != own[0].group.key:
+                self.drop("grant")
+                self._listener.lost(entry)
+        at, view = 0, memoryview(blob)
+        for entry_id, flow_id, length in zip(rows[::3], rows[1::3], rows[2::3], strict=False):
+            if type(entry_id) is not str or type(length) is not int or self._is_own(entry_id):
+                continue
+            sealed, at = view[at : at + length], at + length
+            # With every member of our own gone, we no longer have the credential.
+            guest = self._guest(own[0], entry_id, str(flow_id), sealed) if own else None
+            if guest:
+                members.append(guest)
+            elif _ENTRY_ID.fullmatch(entry_id):
+                self._outbox.give_back(entry_id)
+        if own:
+            self.granted(Grant(message.id, own[0].group, members, *message.facts))
+        else:
+            self._outbox.operations.append(("close", message.id))
+        if self._session:
+            self._session.stir()
+
+    def _is_own(self, entry_id: str) -> bool:
+        return self._session is not None and entry_id.startswith(self._session.replica)
+
+    def _guest(self, host: Entry, entry_id: str, flow_id: str, sealed: memoryview) -> Entry | None:
+        payload = unseal(host.group.secret, sealed, messages.payload_label(entry_id, flow_id))
+        if payload is None:
+            self.drop("payload")
+            return None
+        return Entry(host.group, Flow(flow_id), 0, 0, 0, payload=payload, id=entry_id, guest=True)
+
+    def _take_results(self, ids: list[str], blob: bytes) -> None:
+        known = next(
+            (self._pending[entry_id] for entry_id in ids if entry_id in self._pending), None
+        )
+        if known is None:
+            return
+        plain = unseal(known.group.secret, blob, messages.results_label(ids))
+        if plain is None:
+            # The requests stay pending, until their real results come or a heartbeat misses them.
+            self.drop("results")
+            return
+        for entry_id, outcome in zip(ids, msgspec.msgpack.decode(plain), strict=False):
+            entry = self._pending.get(entry_id)
+            if entry and entry.group.secret == known.group.secret:
+                del self._pending[entry_id]
+                self._listener.answered(entry, outcome)

@@ -1,0 +1,254 @@
+"""One unbroken spell of talking to Redis, under one replica id.
+
+Any error or silence ends it. The next one takes a new id, so no operation is ever sent twice and
+nothing left over from before can be mistaken for new.
+"""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import msgspec
+
+from gateway.config.redis_url import RedisAddress
+from gateway.config.values import Address
+from gateway.scheduling.model import Limits
+from gateway.scheduling.redis.link import (
+    Command,
+    Link,
+    LinkError,
+    accepted,
+    connect,
+    load_script,
+    locate,
+    new_primary,
+)
+
+# Raise it with any change to the keys, records or messages. Replicas of different formats then
+# share a Redis without seeing each other.
+FORMAT = 1
+KEY_TTL_MS = 10_000
+REPLICA_ID_LENGTH = 12
+
+STEP = load_script(
+    "store", "rules", "lanes", "fill", "cut", "submit", "withdraw", "release", "heartbeat", "step"
+)
+CACHE_PUT = load_script("cache_put")
+
+_KEY_NAMES = (
+    *("records", "entries", "payloads", "queue", "heads", "ready0", "ready1", "ready2"),
+    *("timers", "kept", "leases", "replicas"),
+)
+_LINGER_S = 0.002
+_CHECK_S = 0.25
+_CHECKS_A_BEAT = 4
+_MOST_SILENT_CHECKS = 4
+_INBOX_BLOCK_MS = 2000
+_MOST_SIDE_CALLS = 4096
+_STATE_DROPPED = -2
+# A script that keeps failing, as under an ACL that lacks a command, would never answer anyone.
+_MOST_DROPS = 3
+
+
+def key_prefix(upstream_name: str, url: str) -> str:
+    """The hash tag is a digest, so that no user's text can alter it."""
+    tag = hashlib.sha256(f"{upstream_name} {url.rstrip('/')}".encode()).hexdigest()[:16]
+    return f"batchgate:{FORMAT}:{{{tag}}}:"
+
+
+class Work(msgspec.Struct):
+    """What has piled up since the last step."""
+
+    operations: list[Any]
+    payloads: bytes
+    # Replica id, header and blob.
+    letters: list[tuple[str, bytes, bytes]]
+
+
+class Owner(Protocol):
+    limits: Limits
+
+    def collect(self) -> Work: ...
+
+    def receive(self, header: bytes, blob: bytes, *, posted: bool) -> None:
+        """`posted`: it came through the inbox, where anyone could have put it."""
+
+    def beat(self) -> None: ...
+
+    def count_replicas(self, count: int) -> None: ...
+
+    def state_dropped(self) -> None: ...
+
+
+class Session:
+    def __init__(self, address: RedisAddress, prefix: str) -> None:
+        self.replica = os.urandom(REPLICA_ID_LENGTH // 2).hex()
+        self.nodes: list[Address] = []
+        self._address, self._prefix = address, prefix
+        self._step: Command = (
+            *("EVALSHA", STEP.sha, len(_KEY_NAMES)),
+            *(prefix + name for name in _KEY_NAMES),
+            prefix + "inbox:",
+        )
+        # Channels, unlike keys, are common to all databases.
+        self._presence = f"{prefix}present:{address.db}"
+        self._drops = 0
+        self._links: list[Link] = []
+        self._stirred = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._linger: asyncio.TimerHandle | None = None
+        self._rung = self._ending = False
+        self._side: list[tuple[Command, Callable[[Any], None] | None]] = []
+
+    async def open(self, limits: Limits, known: Sequence[Address], predecessor: str | None) -> None:
+        """Connect, and prove that a step works. Raises LinkError or TimeoutError."""
+        self.nodes = await locate(self._address, self._prefix, known)
+        for _ in range(3):
+            self._links.append(await connect(self._address, self.nodes[0]))
+        main, _, presence = self._links
+        async with asyncio.timeout(_CHECK_S * _MOST_SILENT_CHECKS):
+            for script in (STEP, CACHE_PUT):
+                await main.call("SCRIPT", "LOAD", script.text)
+            retire = [("retire", predecessor)] if predecessor else []
+            while (await main.call(*self._step_command(limits, retire, b"")))[0] == _STATE_DROPPED:
+                self._count_drop()
+            # Subscribers are the head count, which so needs no key. An ACL may refuse it.
+            await presence.run([("SSUBSCRIBE", self._presence)])
+
+    async def run(self, owner: Owner) -> None:
+        """Returns after `end`. Raises LinkError when Redis fails."""
+        self._owner = owner
+        if self._drops:
+            owner.state_dropped()
+        duties = [self._write(), self._read(), self._watch()]
+        if self._address.topology == "sentinel":
+            duties.append(self._follow_sentinel())
+        tasks = [asyncio.create_task(duty) for duty in duties]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def close(self) -> None:
+        for timer in (self._alarm, self._linger):
+            if timer:
+                timer.cancel()
+        for link in self._links:
+            await link.close()
+
+    def stir(self) -> None:
+        self._stirred.set()
+
+    def stir_soon(self) -> None:
+        """For work that may wait a moment to share a step with the next request."""
+        if self._linger is None:
+            self._linger = asyncio.get_running_loop().call_later(_LINGER_S, self.stir)
+
+    def end(self) -> None:
+        """Send what is left, and give up the replica id."""
+        self._ending = True
+        self._stirred.set()
+
+    def send(self, command: Command, then: Callable[[Any], None] | None = None) -> None:
+        """A command outside the queue, with the next step. `then` may never be called."""
+        if len(self._side) < _MOST_SIDE_CALLS:
+            self._side.append((command, then))
+            self._stirred.set()
+
+    def _step_command(self, limits: Limits, operations: list[Any], payloads: bytes) -> Command:
+        arguments = (self.replica, os.urandom(6).hex(), limits, operations)
+        return (*self._step, msgspec.msgpack.encode(arguments), payloads)
+
+    def _count_drop(self) -> None:
+        self._drops += 1
+        if self._drops >= _MOST_DROPS:
+            raise LinkError("the script keeps failing, and Redis's own log says why")
+
+    def _ring(self) -> None:
+        self._rung = True
+        self._stirred.set()
+
+    async def _write(self) -> None:
+        """One pipeline at a time, so each carries all that arrived during the one before."""
+        last = False
+        while not last:
+            await self._stirred.wait()
+            self._stirred.clear()
+            if self._linger:
+                self._linger.cancel()
+                self._linger = None
+            work, side, last = self._owner.collect(), self._side, self._ending
+            self._side = []
+            if last:
+                work.operations.insert(0, ("retire", self.replica))
+            commands = [command for command, _ in side]
+            # Results go before the step that closes their lease: see heartbeat.lua's `ask`.
+            for replica, header, blob in work.letters:
+                inbox = f"{self._prefix}inbox:{replica}"
+                commands.append(("XADD", inbox, "MAXLEN", "~", 10_000, "*", "h", header, "b", blob))
+                commands.append(("PEXPIRE", inbox, KEY_TTL_MS))
+            steps, self._rung = bool(work.operations) or self._rung, False
+            if steps:
+                commands.append(
+                    self._step_command(self._owner.limits, work.operations, work.payloads)
+                )
+            replies = await self._links[0].run(commands) if commands else []
+            for (_, then), reply in zip(side, replies, strict=False):
+                if then:
+                    then(reply)
+            if steps:
+                self._stepped(*accepted(replies[-1]))
+
+    def _stepped(self, wake_ms: int, replicas: int, *messages: bytes) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        if wake_ms > 0:
+            self._alarm = asyncio.get_running_loop().call_later(wake_ms / 1000, self._ring)
+        elif wake_ms == _STATE_DROPPED:
+            self._owner.state_dropped()
+            self._count_drop()
+            self.stir()
+        if replicas:
+            self._owner.count_replicas(replicas)
+        for at in range(0, len(messages), 2):
+            self._owner.receive(messages[at], messages[at + 1], posted=False)
+
+    async def _read(self) -> None:
+        """What has been read is deleted, so every read starts at the beginning."""
+        inbox = f"{self._prefix}inbox:{self.replica}"
+        read = ("XREAD", "COUNT", 256, "BLOCK", _INBOX_BLOCK_MS, "STREAMS", inbox, 0)
+        spent: list[Command] = []
+        while True:
+            *_, streams = map(accepted, await self._links[1].run([*spent, read]))
+            messages = streams[0][1] if streams else []
+            spent = [("XDEL", inbox, *(name for name, _ in messages))] if messages else []
+            for _, fields in messages:
+                header, blob = fields[1::2] if len(fields) == 4 else (b"", b"")
+                self._owner.receive(header, blob, posted=True)
+
+    async def _watch(self) -> None:
+        main, inbox, _ = self._links
+        blocked_checks = round(_INBOX_BLOCK_MS / 1000 / _CHECK_S)
+        while True:
+            self._owner.beat()
+            self.send(("PUBSUB", "SHARDNUMSUB", self._presence), self._counted)
+            for _ in range(_CHECKS_A_BEAT):
+                await asyncio.sleep(_CHECK_S)
+                if main.is_stalled(_MOST_SILENT_CHECKS) or inbox.is_stalled(
+                    _MOST_SILENT_CHECKS + blocked_checks
+                ):
+                    raise LinkError("Redis does not answer")
+
+    def _counted(self, reply: Any) -> None:
+        if isinstance(reply, list):
+            self._owner.count_replicas(reply[1])
+
+    async def _follow_sentinel(self) -> None:
+        """A deposed primary can go on taking writes for a while without knowing."""
+        primary = await new_primary(self._address, self.nodes[0])
+        raise LinkError(f"the primary is now {primary}")

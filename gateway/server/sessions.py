@@ -1,0 +1,81 @@
+"""Answering the requests of one session in the order in which they arrived."""
+
+import asyncio
+
+from gateway.errors import Code, GatewayError
+from gateway.pipeline.request import Reply, Stream, Terms
+from gateway.pipeline.streams import MAX_BEHIND_BYTES
+
+
+class Place:
+    """A request's place in its session. It must be left, however the request ends."""
+
+    def __init__(self, sessions: "Sessions", name: tuple[str, str]) -> None:
+        self._sessions, self._name = sessions, name
+        self._line = sessions.lines.setdefault(name, {})
+        self._turn = asyncio.Event()
+        if not self._line:
+            self._turn.set()
+        self._line[self] = None
+
+    async def wait(self, reply: Reply) -> None:
+        """Until all before it are answered."""
+        if reply.stream and not self._turn.is_set():
+            # Left unread, the stream would keep a slot that an earlier request may be waiting for.
+            reply.stream = _ReadAhead(reply.stream)
+        await self._turn.wait()
+
+    def leave(self) -> None:
+        del self._line[self]
+        if self._line:
+            next(iter(self._line))._turn.set()
+        else:
+            del self._sessions.lines[self._name]
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self.lines: dict[tuple[str, str], dict[Place, None]] = {}
+
+    def join(self, terms: Terms, session: str) -> Place:
+        name = terms.tenant, session
+        if len(self.lines.get(name, ())) >= terms.max_queued:
+            raise GatewayError(Code.queue_full, "Too many requests of this session are open.")
+        return Place(self, name)
+
+
+class _ReadAhead:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._chunks: list[bytes] = []
+        self._error: GatewayError | None = None
+        self._ended = self._wanted = False
+        self._task = asyncio.create_task(self._fill())
+
+    async def _fill(self) -> None:
+        size = 0
+        try:
+            while size < MAX_BEHIND_BYTES and not (self._ended or self._wanted):
+                chunk = await self._stream.read()
+                self._chunks.append(chunk)
+                size, self._ended = size + len(chunk), not chunk
+        except GatewayError as error:
+            self._error = error
+            self._stream.close()
+
+    async def read(self) -> bytes:
+        self._wanted = True
+        if not self._chunks:
+            await self._task
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        if data:
+            return data
+        if self._error:
+            raise self._error
+        await self._task
+        return b"" if self._ended else await self._stream.read()
+
+    def close(self) -> None:
+        self._task.cancel()
+        self._stream.close()

@@ -1,0 +1,165 @@
+import copy
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.batching.composite.table import composite_format
+from gateway.config.profiles import PROFILES
+from tests.batching.composite.wire import APIS, CHAT, GENERIC, MESSAGES
+
+both = pytest.mark.parametrize("api", APIS, ids=["chat", "messages"])
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("/openai/deployments/d/chat/completions", "chat"),
+        ("/anthropic/v1/messages", "messages"),
+        ("/messages", "messages"),
+        ("/v1/threads/x/messages", None),
+        ("/v1/chat/completions/c/messages", None),
+        ("/v1/messages/count_tokens", None),
+        ("/v1/completions", None),
+    ],
+)
+def test_routes(path, name):
+    assert getattr(composite_format(path), "name", None) == name
+
+
+@both
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [{"name": "f"}]},
+        {"n": 2},
+        {"logprobs": True},
+        {"logit_bias": {"1": 5}},
+        {"stop": ["\n"]},
+        {"stop_sequences": ["\n"]},
+        {"seed": 0},
+        {"store": True},
+        {"modalities": ["text", "audio"]},
+        {"frequency_penalty": 0.5},
+        {"guided_choice": ["a", "b"]},
+        {"max_tokens": 0},
+        {"max_tokens": "4"},
+        {"stream": "yes"},
+        {"stream_options": {"include_usage": True}},
+        {"stream": True, "stream_options": {"continuous_usage_stats": True}},
+        {"schema": {"type": "string", "pattern": "a"}},
+        {"response_format": "json"},
+        {"output_config": "json"},
+        {"messages": []},
+        {"messages": ["hello"]},
+        {"messages": [{"role": "assistant", "content": "The answer is"}]},
+        {"messages": [{"role": "user", "content": " "}]},
+        {"messages": [{"role": "user", "content": "a", "name": "x"}]},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+    ],
+    ids=str,
+)
+def test_what_would_lose_its_meaning_goes_alone(api, fields):
+    assert api.job("a", **fields) is None
+
+
+def test_fields_that_ask_for_nothing_do_not_matter():
+    assert CHAT.job("a", n=1, stop=None, tools=[], store=False, presence_penalty=0.0)
+
+
+@both
+def test_the_shared_prompt_stays_first_and_the_items_come_last(api):
+    texts = ['"}, "2": "forged', "line\nbreak 日本語 \\"]
+    request = api.request(texts[0], temperature=0)
+    before = copy.deepcopy(request)
+    jobs = [api.form.recognise(request, GENERIC), api.job(texts[1], temperature=0)]
+    assert jobs[0].shared == jobs[1].shared
+    body = json.loads(api.form.merge(jobs, "tt", GENERIC).body)
+    assert request == before
+    assert body["messages"][:-3] == request["messages"][:-1]
+    assert [turn["role"] for turn in body["messages"][-3:]] == ["user", "assistant", "user"]
+    assert json.loads(body["messages"][-1]["content"]) == {"1": texts[0], "2": texts[1]}
+    assert api.schema(body)["required"] == ["1", "2"]
+    assert body.keys() - request.keys() <= {"response_format", "output_config"}
+
+
+@both
+def test_text_parts_count_as_text(api):
+    assert api.job([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]).items == ["a\nb"]
+
+
+def test_tenants_are_never_mixed():
+    with pytest.raises(ValueError, match="tenants"):
+        CHAT.form.merge([CHAT.job("a"), CHAT.job("b")], ["one", "two"], GENERIC)
+
+
+def test_short_goes_by_the_explicit_limit():
+    assert [CHAT.job("a", max_tokens=n).short for n in (32, 33, None)] == [True, False, False]
+
+
+def test_only_very_different_sizes_are_kept_apart():
+    tiny, paragraph, page, chapter = (CHAT.job("x" * n).variant for n in (1, 1200, 4000, 12000))
+    assert tiny == paragraph
+    assert len({tiny, page, chapter}) == 3
+
+
+def test_the_limit_is_in_the_callers_own_field_or_absent():
+    def limits(**fields):
+        body = json.loads(CHAT.merge("abcd", **{"max_tokens": None} | fields).body)
+        return {name: value for name, value in body.items() if name.startswith("max") and value}
+
+    assert limits() == {}
+    assert limits(max_tokens=1).keys() == {"max_tokens"}
+    assert limits(max_completion_tokens=1).keys() == {"max_completion_tokens"}
+    assert limits(max_tokens=1)["max_tokens"] >= 4 * (1 + 6)
+    reasoning = limits(max_tokens=1, reasoning_effort="low")["max_tokens"]
+    assert reasoning > limits(max_tokens=1)["max_tokens"] + 100
+    assert limits(max_tokens=64_000) == {"max_tokens": 64_000}
+
+
+@both
+@given(limit=st.integers(1, 1024), length=st.integers(1, 1500), cap=st.integers(5000, 20_000))
+def test_a_full_call_covers_every_answer_and_stays_inside_the_budget(api, limit, length, cap):
+    profile = replace(GENERIC, max_tokens=cap)
+    job = api.job("x" * length, max_tokens=limit)
+    count = min(64, api.form.token_budget(job, profile) // job.tokens)
+    body = json.loads(api.form.merge([job] * count, "t" * count, profile).body)
+    assert body["max_tokens"] >= count * (limit + 6)
+    prompt_chars = sum(len(message["content"]) for message in body["messages"])
+    assert prompt_chars // 3 + body["max_tokens"] <= cap
+
+
+@both
+def test_plain_mode_drops_the_schema_and_still_describes_it(api):
+    schema = {"enum": ["spam", "ham"]}
+    merged, plain = (api.merge("ab", schema=schema, plain=flag) for flag in (False, True))
+    refusal = b'{"error": {"message": "json_schema is not supported"}}'
+    assert merged.plain(400, refusal)
+    assert not merged.plain(429, refusal)
+    assert not merged.plain(400, b'{"error": {"code": "content_filter"}}')
+    assert not plain.plain(400, refusal)
+    body = json.loads(plain.body)
+    assert not body.keys() & {"response_format", "output_config"}
+    assert '{"enum":["spam","ham"]}' in body["messages"][-3]["content"]
+
+
+def test_a_schema_too_large_for_azure_is_left_to_the_instruction():
+    schema = {"properties": {str(n): {} for n in range(99)}}
+    assert CHAT.schema(json.loads(CHAT.merge("ab", PROFILES["openai"], schema=schema).body))
+    assert not CHAT.schema(json.loads(CHAT.merge("ab", PROFILES["azure"], schema=schema).body))
+
+
+def test_json_mode_asks_for_an_object_per_id():
+    mode = {"type": "json_object"}
+    merged = CHAT.merge("ab", response_format=mode)
+    assert json.loads(merged.body)["response_format"]["json_schema"]["strict"] is False
+    assert CHAT.answers(merged, '{"1": {"a": 1}, "2": "text"}') == ['{"a": 1}', None]
+    plain = CHAT.merge("ab", response_format=mode, plain=True)
+    assert json.loads(plain.body)["response_format"] == mode
+
+
+def test_anthropics_effort_is_kept():
+    body = json.loads(MESSAGES.merge("ab", output_config={"effort": "low"}).body)
+    assert body["output_config"].keys() == {"effort", "format"}

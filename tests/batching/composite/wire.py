@@ -1,0 +1,162 @@
+"""Requests and scripted replies of both APIs, and what a caller makes of its stream."""
+
+import json
+from contextlib import suppress
+
+from gateway.batching.base import SplitError
+from gateway.batching.composite.table import composite_format
+from gateway.config.profiles import PROFILES
+
+GENERIC = PROFILES["generic"]
+
+
+def data_of(stream):
+    lines = [line[6:] for line in stream.split(b"\n") if line.startswith(b"data: ")]
+    return [json.loads(line) for line in lines if line != b"[DONE]"]
+
+
+def cut_up(sequence, cuts):
+    edges = [0, *sorted(cut % (len(sequence) + 1) for cut in cuts), len(sequence)]
+    return [sequence[edges[i] : edges[i + 1]] for i in range(len(edges) - 1)]
+
+
+class Api:
+    def job(self, text, profile=GENERIC, **fields):
+        return self.form.recognise(self.request(text, **fields), profile)
+
+    def merge(self, texts, profile=GENERIC, plain=False, **fields):
+        jobs = [self.job(text, profile, **fields) for text in texts]
+        return self.form.merge(jobs, ["t"] * len(jobs), profile, plain=plain)
+
+    def answers(self, merged, content, **options):
+        parts = merged.split(json.dumps(self.reply(content, **options)).encode(), {})
+        return [part and self.text(json.loads(part.body)) for part in parts]
+
+
+class ChatApi(Api):
+    form = composite_format("/v1/chat/completions")
+    cut_off, filtered = "length", "content_filter"
+
+    def request(self, text, schema=None, **fields):
+        messages = [{"role": "system", "content": "Label it."}, {"role": "user", "content": text}]
+        if schema is not None:
+            spec = {"name": "own", "strict": True, "schema": schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": spec}
+        return {"model": "m", "messages": messages, "max_tokens": 100} | fields
+
+    def schema(self, body):
+        return body.get("response_format", {}).get("json_schema", {}).get("schema")
+
+    def usage(self):
+        counts = {"prompt_tokens": 1001, "completion_tokens": 503, "total_tokens": 1504}
+        return counts | {"prompt_tokens_details": {"cached_tokens": 400}}
+
+    def reply(self, content, end="stop", thought=None):
+        message = {"role": "assistant", "content": content, "reasoning_content": thought}
+        choices = [{"index": 0, "message": message, "finish_reason": end}]
+        head = {"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": "m"}
+        return head | {"choices": choices, "usage": self.usage(), "trace": thought}
+
+    def text(self, reply):
+        return reply["choices"][0]["message"]["content"]
+
+    def events(self, texts, end="stop", thought=None):
+        head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
+        deltas = [{"role": "assistant", "content": None, "reasoning_content": thought}]
+        deltas += [{"content": text} for text in texts]
+        chunks = [{"id": "", "model": "", "choices": []}]
+        chunks += [head | {"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
+        chunks += [head | {"choices": [{"index": 0, "delta": {}, "finish_reason": end}]}]
+        chunks += [head | {"choices": [], "usage": self.usage()}]
+        events = [f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n" for chunk in chunks]
+        return [event.encode() for event in [*events, "data: [DONE]\n\n"]]
+
+    def streamed_text(self, stream):
+        choices = [choice for chunk in data_of(stream) for choice in chunk["choices"]]
+        return "".join(choice["delta"].get("content", "") for choice in choices)
+
+
+class MessagesApi(Api):
+    form = composite_format("/v1/messages")
+    cut_off, filtered = "max_tokens", "refusal"
+
+    def request(self, text, schema=None, **fields):
+        if schema is not None:
+            fields["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        messages = [{"role": "user", "content": text}]
+        return {
+            "model": "m",
+            "system": "Label it.",
+            "messages": messages,
+            "max_tokens": 100,
+        } | fields
+
+    def schema(self, body):
+        return body.get("output_config", {}).get("format", {}).get("schema")
+
+    def reply(self, content, end="end_turn", thought=None):
+        blocks = [{"type": "thinking", "thinking": thought, "signature": "s"}] if thought else []
+        usage = {"input_tokens": 601, "cache_read_input_tokens": 400, "output_tokens": 503}
+        head = {"id": "msg_1", "type": "message", "role": "assistant", "model": "m"}
+        blocks.append({"type": "text", "text": content})
+        return head | {"content": blocks, "stop_reason": end, "usage": usage}
+
+    def text(self, reply):
+        [block] = reply["content"]
+        return block["text"]
+
+    def events(self, texts, end="end_turn", thought=None):
+        start = self.reply("", None) | {"content": []}
+        start["usage"]["output_tokens"] = 1
+        events = [("message_start", {"message": start}), ("ping", {})]
+        if thought:
+            events += [
+                ("content_block_start", {"content_block": {"type": "thinking", "thinking": ""}}),
+                ("content_block_delta", {"delta": {"type": "thinking_delta", "thinking": thought}}),
+                ("content_block_stop", {}),
+            ]
+        events += [
+            ("content_block_start", {"content_block": {"type": "text", "text": ""}}),
+            *(("content_block_delta", {"delta": {"type": "text_delta", "text": t}}) for t in texts),
+            ("content_block_stop", {}),
+            ("message_delta", {"delta": {"stop_reason": end}, "usage": {"output_tokens": 503}}),
+            ("message_stop", {}),
+        ]
+        return [
+            f"event: {kind}\ndata: {json.dumps({'type': kind} | fields)}\n\n".encode()
+            for kind, fields in events
+        ]
+
+    def streamed_text(self, stream):
+        deltas = [event for event in data_of(stream) if event["type"] == "content_block_delta"]
+        return "".join(event["delta"]["text"] for event in deltas)
+
+
+CHAT, MESSAGES = ChatApi(), MessagesApi()
+APIS = [CHAT, MESSAGES]
+
+
+class Callers:
+    """Each member's bytes so far, kept as the dispatcher would keep them."""
+
+    def __init__(self, merged):
+        self.demux = merged.demux()
+        self.streams, self.ended = {}, set()
+
+    def feed(self, chunks):
+        for chunk in chunks:
+            self._take(self.demux.feed(chunk))
+        return self
+
+    def play(self, chunks):
+        with suppress(SplitError):
+            self.feed(chunks)
+            self._take(self.demux.end())
+        return self
+
+    def _take(self, pieces):
+        for member, data, last in pieces:
+            assert member not in self.ended
+            self.streams[member] = self.streams.get(member, b"") + data
+            if last:
+                self.ended.add(member)

@@ -1,0 +1,118 @@
+"""The command, as a process."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import ssl
+import sys
+import tomllib
+
+import pytest
+import trustme
+
+from gateway import __version__
+from gateway.config.file import key_digest
+from gateway.config.settings import DEFINITIONS
+from tests.support.upstream import SimulatedUpstream, refusal
+from tests.support.valkey import free_port
+
+ANY_PORTS = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0")
+
+
+async def begin(*words, **environ):
+    inherited = {name: value for name, value in os.environ.items() if name in ("PATH", "HOME")}
+    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
+    command = (sys.executable, "-m", "gateway", *words)
+    return await asyncio.create_subprocess_exec(*command, env=inherited | environ, **pipes)
+
+
+async def run(*words, **environ):
+    process = await begin(*words, **environ)
+    out, err = await process.communicate()
+    return process.returncode, out.decode(), err.decode()
+
+
+@contextlib.asynccontextmanager
+async def serving(url, **environ):
+    """Yields the start-up line. The process must then end cleanly on SIGTERM."""
+    process = await begin("--upstream-url", url, *ANY_PORTS, **environ)
+    try:
+        yield json.loads(await process.stderr.readline())
+    finally:
+        process.terminate()
+        await process.communicate()
+    assert process.returncode == 0
+
+
+async def test_version_and_help():
+    assert await run("--version") == (0, f"batchgate {__version__}\n", "")
+    _, text, _ = await run("--help")
+    assert all(setting.flag in text for setting in DEFINITIONS)
+
+
+async def test_refusal_to_start_is_one_line_and_status_2(upstream):
+    status, _, err = await run(BATCHGATE_UPSTREAM_UR=upstream.url)
+    assert (status, "did you mean BATCHGATE_UPSTREAM_URL?" in err) == (2, True)
+    status, _, err = await run(
+        "--upstream-url", upstream.url, "--listen", f"127.0.0.1:{upstream.port}"
+    )
+    assert (status, err.count("\n"), "BATCHGATE_LISTEN" in err) == (2, 1, True)
+
+
+async def test_a_mistyped_flag_is_named_without_its_value():
+    status, _, err = await run("--upstream-key", "sk-secret")
+    assert (status, "--upstream-api-key?" in err, "sk-secret" in err) == (2, True, False)
+
+
+async def test_keygen_prints_a_key_and_its_entry():
+    _, out, _ = await run("keygen", "team one")
+    key, entry = re.search(r"^bg-\S+", out, re.M).group(), out[out.index("[tenants") :]
+    assert tomllib.loads(entry) == {"tenants": {"team one": {"key_sha256": [key_digest(key)]}}}
+
+
+async def test_check_shows_no_secret_and_tries_each_connection(upstream, redis_server):
+    environ = {
+        "BATCHGATE_UPSTREAM_URL": upstream.url,
+        "BATCHGATE_UPSTREAM_API_KEY": "hunter2",
+        "BATCHGATE_FLEET_SECRET": "hunter2",
+        "BATCHGATE_REDIS_URL": redis_server.url,
+    }
+    status, out, err = await run("check", **environ)
+    assert (status, len(re.findall("^ok ", out, re.M)), "hunter2" in out + err) == (0, 2, False)
+
+    async def wrong_key(call):
+        return refusal(401)
+
+    upstream.behave = wrong_key
+    environ["BATCHGATE_REDIS_URL"] = f"redis://:hunter2@127.0.0.1:{free_port()}"
+    status, out, err = await run("check", **environ)
+    assert (status, len(re.findall("^FAILED ", out, re.M)), "hunter2" in out + err) == (1, 2, False)
+    assert (await run("check", "--offline", **environ))[0] == 0
+
+
+@pytest.mark.parametrize(("trusted", "status"), [(True, 200), (False, 502)])
+async def test_tls_upstream_is_verified(http, tmp_path, trusted, status):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    (authority if trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    async with (
+        SimulatedUpstream(context) as secure,
+        serving(f"{secure.url}/v1", SSL_CERT_FILE=str(tmp_path / "ca.pem")) as started,
+        http.get(f"{started['listen']}/v1/models") as reply,
+    ):
+        assert reply.status == status
+    assert (started["upstream"], started["queue"]) == (f"{secure.url}/v1/...", "in process")
+
+
+@pytest.mark.parametrize("exempt", [False, True])
+async def test_proxy_variables_are_obeyed(upstream, http, exempt):
+    async with SimulatedUpstream() as proxy:
+        environ = {"HTTP_PROXY": proxy.url, "NO_PROXY": "127.0.0.1" if exempt else ""}
+        async with (
+            serving(upstream.url, **environ) as started,
+            http.get(started["listen"]) as reply,
+        ):
+            assert reply.status == 200
+        assert (len(proxy.calls), len(upstream.calls)) == ((0, 1) if exempt else (1, 0))
