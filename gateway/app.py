@@ -14,9 +14,9 @@ from gateway.admin.routes import admin_app
 from gateway.config.file import DEFAULT, Config, load_config
 from gateway.config.settings import MB, PREFIX, SettingError, Settings
 from gateway.config.values import Address
-from gateway.pipeline.admission import Room
+from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.keep_warm import keep_warm
-from gateway.pipeline.planner import Service
+from gateway.pipeline.planner import Planner
 from gateway.server.handler import Handler
 from gateway.telemetry.recorder import Recorder
 from gateway.upstream.client import MAX_HEADER_BYTES, join_url
@@ -32,14 +32,14 @@ _QUIET_S = 0.5
 class Gateway:
     def __init__(self, settings: Settings, config: Config, environ: Mapping[str, str]) -> None:
         self.settings, self.config, self._environ = settings, config, environ
-        self.room = Room(int(settings.max_queued_mb * MB))
+        self.room = AdmissionControl(int(settings.max_queued_mb * MB))
         self.recorder = Recorder(debug=settings.log_level == "debug")
         self.history = History(self.recorder.metrics, self.room)
         self.handler = Handler(settings, self.room, self.recorder)
-        self.services: dict[str, Service] = {}
+        self.services: dict[str, Planner] = {}
         self.ready = False
         # Upstreams that have left the config but may still have requests.
-        self._retired: list[Service] = []
+        self._retired: list[Planner] = []
         self._duties: dict[object, asyncio.Task[None]] = {}
         self._server = web.Server(
             self.handler,
@@ -108,7 +108,7 @@ class Gateway:
         await asyncio.gather(*(service.outlet.stop() for service in self._every_service()))
         await self._admin.cleanup()
 
-    def _every_service(self) -> list[Service]:
+    def _every_service(self) -> list[Planner]:
         return [*self.services.values(), *self._retired]
 
     def _is_busy(self) -> bool:
@@ -128,7 +128,7 @@ class Gateway:
             if not (
                 service and before and (before.url, before.kind) == (upstream.url, upstream.kind)
             ):
-                service = Service(upstream, self.settings, self.room, self.recorder)
+                service = Planner(upstream, self.settings, self.room, self.recorder)
                 fresh.append(service)
             services[name] = service
         # Until they are in use they count as retired, so that a stop in between finds them.

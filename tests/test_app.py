@@ -92,13 +92,13 @@ async def test_a_leader_that_stops_in_mid_call_fails_no_guest(launch, upstream, 
     settings = {"redis_url": redis_server.url, "adaptive": "false", "max_wait_ms": 1000}
     origin, leader = [await launch(**settings, max_batch_size=2) for _ in range(2)]
     upstream.hold()
-    [guest] = spawn(embed_all(origin, ["guest"]))
+    [remote] = spawn(embed_all(origin, ["guest"]))
     await until(lambda: origin.waiting)
     [own] = spawn(leader.embed("own"))
     await until(lambda: leader.outlet.batches and upstream.calls)
     await leader.outlet.stop()
     upstream.release()
-    await guest
+    await remote
     assert (await own).status == 500
 
 

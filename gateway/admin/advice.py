@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from gateway.batching.base import SHORT_TOKENS
-from gateway.pipeline.diagnostics import Apart, Part
+from gateway.pipeline.diagnostics import Diagnostics, Part
 
 # By kind: what keeps the requests apart, and what to change. {} is the header's or field's name.
 _DIFFERENCES = {
@@ -114,7 +114,7 @@ _GROUPS = {
 }
 
 
-def explain(apart: Apart, now_ms: float, *, has_redis: bool) -> list[dict[str, Any]]:
+def explain(apart: Diagnostics, now_ms: float, *, has_redis: bool) -> list[dict[str, Any]]:
     """What keeps merge keys apart, then why requests went alone; the most common first."""
     rows: list[dict[str, Any]] = []
     for part, finding in sorted(apart.findings.items(), key=lambda pair: -pair[1].keys):

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gateway.pipeline.admission import Room
+from gateway.pipeline.admission import AdmissionControl
 from gateway.telemetry.metrics import LAGS_S, PRIORITIES, SIZES, WAITS_S, Metrics
 from gateway.telemetry.series import OTHER, pooled, total
 
@@ -32,7 +32,7 @@ class Moment(NamedTuple):
 
 
 class History:
-    def __init__(self, metrics: Metrics, room: Room) -> None:
+    def __init__(self, metrics: Metrics, room: AdmissionControl) -> None:
         self._metrics, self._room = metrics, room
         self._queued: Counter[tuple[str, str]] = Counter()
         self._ticks, self.began_s = 0, time.monotonic()

@@ -31,7 +31,7 @@ def parse_body(raw: bytes) -> Json | None:
 
 
 @dataclass(slots=True)
-class Job:
+class BatchInput:
     """One request, as its format sees it."""
 
     items: list[Any]
@@ -86,7 +86,7 @@ class Demux(Protocol):
         """The upstream's stream ended in good order."""
 
 
-class Merged(ABC):
+class MergedCall(ABC):
     """One upstream call that carries several jobs."""
 
     body: bytes
@@ -109,7 +109,7 @@ class Merged(ABC):
         return False
 
 
-class Format(ABC):
+class Batcher(ABC):
     name: ClassVar[str]
     # The value of X-Batchgate-Mode on a merged reply.
     mode: ClassVar[Literal["native", "composite"]] = "native"
@@ -118,15 +118,20 @@ class Format(ABC):
     repeatable: ClassVar[bool] = False
 
     @abstractmethod
-    def recognise(self, body: Json, profile: Profile) -> Job | None:
+    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         """The job in this request, or None if it must go alone. Leaves `body` as it is."""
 
     @abstractmethod
     def merge(
-        self, jobs: Sequence[Job], tenants: Sequence[str], profile: Profile, *, plain: bool = False
-    ) -> Merged:
+        self,
+        jobs: Sequence[BatchInput],
+        tenants: Sequence[str],
+        profile: Profile,
+        *,
+        plain: bool = False,
+    ) -> MergedCall:
         """One call for these jobs. `tenants` names each job's tenant."""
 
-    def token_budget(self, job: Job, profile: Profile) -> int | None:
-        """The most that `Job.tokens` may add up to in a call, for jobs that merge with this one."""
+    def token_budget(self, job: BatchInput, profile: Profile) -> int | None:
+        """The most that `BatchInput.tokens` may add up to in a call that holds this input."""
         return profile.max_tokens

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from gateway.batching.base import SHORT_TOKENS, Format, Job, Json, Merged
+from gateway.batching.base import SHORT_TOKENS, Batcher, BatchInput, Json, MergedCall
 from gateway.batching.choices import (
     MAX_ANSWER_TOKENS,
     USUAL_ANSWER_TOKENS,
@@ -48,12 +48,12 @@ _SAME_ON_BOTH_ROUTES = _SHARED_LISTS | {
 _ONLY_AT_DEFAULT = {"n": 1, "stream": False}
 
 
-class ChatBatch(Format):
+class ChatBatch(Batcher):
     """A job has one item: its conversation."""
 
     name = "chat_batch"
 
-    def recognise(self, body: Json, profile: Profile) -> Job | None:
+    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         if not profile.chat_batch:
             return None
         shared = body.copy()
@@ -66,7 +66,7 @@ class ChatBatch(Format):
         limit = output_limit(shared)
         answer = limit if limit and limit <= MAX_ANSWER_TOKENS else USUAL_ANSWER_TOKENS
         alternatives = (shared.get("top_logprobs") or 0) if shared.get("logprobs") else None
-        return Job(
+        return BatchInput(
             [messages],
             shared,
             "conversation",
@@ -77,8 +77,13 @@ class ChatBatch(Format):
         )
 
     def merge(
-        self, jobs: Sequence[Job], tenants: Sequence[str], profile: Profile, *, plain: bool = False
-    ) -> Merged:
+        self,
+        jobs: Sequence[BatchInput],
+        tenants: Sequence[str],
+        profile: Profile,
+        *,
+        plain: bool = False,
+    ) -> MergedCall:
         shared = jobs[0].shared
         merged = MergedChoices(jobs, profile, output_limit(shared))
         merged.body = orjson.dumps({**shared, "messages": [job.items[0] for job in jobs]})

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gateway.batching import raw_json
-from gateway.batching.base import Job, Json, SplitError
+from gateway.batching.base import BatchInput, Json, SplitError
 from gateway.batching.raw_json import Fields
 
 # Azure's verdicts on the prompts, under their present and their former name.
@@ -24,10 +24,10 @@ def choices_per_prompt(shared: Json) -> int:
     return shared.get("n") or 1
 
 
-class Seating:
+class ChoiceIndexMap:
     """Prompts are in the jobs' order, and prompt `p` has the choices from `p * n` on."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, jobs: Sequence[BatchInput]) -> None:
         self.n = choices_per_prompt(jobs[0].shared)
         # By prompt: its member, and its estimated tokens.
         self.owners = [member for member, job in enumerate(jobs) for _ in job.items]

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec import Raw
 
 from gateway.batching import raw_json
-from gateway.batching.base import Job, Json, Merged, Part, SplitError
-from gateway.batching.choice_index import Seating, numbered
+from gateway.batching.base import BatchInput, Json, MergedCall, Part, SplitError
+from gateway.batching.choice_index import ChoiceIndexMap, numbered
 from gateway.batching.raw_json import Fields
 from gateway.batching.usage import add_usage, apportion, count_tokens, share_usage, zero_usage
 from gateway.config.profiles import Profile
@@ -35,9 +35,9 @@ def is_llamacpp(fields: Fields) -> bool:
     return "timings" in fields and b'"prompt_n"' in bytes(fields["timings"])
 
 
-class MergedChoices(Merged):
-    def __init__(self, jobs: Sequence[Job], profile: Profile, limit: int | None) -> None:
-        self._seating = Seating(jobs)
+class MergedChoices(MergedCall):
+    def __init__(self, jobs: Sequence[BatchInput], profile: Profile, limit: int | None) -> None:
+        self._seating = ChoiceIndexMap(jobs)
         self._jobs, self._shared = jobs, jobs[0].shared
         self._profile = profile
         self._limit = limit

@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway.batching import raw_json
-from gateway.batching.base import Job, Json, SplitError
+from gateway.batching.base import BatchInput, Json, SplitError
 from gateway.batching.embeddings import vector_bytes
-from gateway.batching.lists import ListFormat, Sheet
+from gateway.batching.lists import ListBatcher, ListResponse
 from gateway.batching.usage import count_tokens
 from gateway.config.profiles import Profile
 
 _COUNTED = ("billed_units", "tokens", "cached_tokens")
 
 
-class CohereEmbed(ListFormat):
+class CohereEmbed(ListBatcher):
     """A row is (its vectors by type, its echoed text or None)."""
 
     name = "cohere_embed"
     field = "texts"
     shared_lists = ("embedding_types",)
 
-    def recognise(self, body: Json, profile: Profile) -> Job | None:
+    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         # Cohere refuses a bare string, which merging would turn into a valid item.
         if type(body.get("texts")) is not list or body.get("images") or body.get("inputs"):
             return None
@@ -34,7 +34,7 @@ class CohereEmbed(ListFormat):
     def tokens_in(self, counts: Json) -> tuple[int | None, int]:
         return count_tokens(counts.get("meta", {}).get("billed_units"))
 
-    def read(self, raw: bytes, count: int) -> Sheet:
+    def read(self, raw: bytes, count: int) -> ListResponse:
         fields = raw_json.decode(raw_json.OBJECT, raw)
         types = raw_json.decode(raw_json.OBJECT, fields.pop("embeddings", None))
         columns = {
@@ -53,7 +53,7 @@ class CohereEmbed(ListFormat):
         ]
         meta, counts = _take_meta(fields, count)
         head, _ = raw_json.take_head(fields, count)
-        return Sheet((head, raw_json.members(types), meta), rows, counts)
+        return ListResponse((head, raw_json.members(types), meta), rows, counts)
 
     def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
         rest, unused_types, meta = head

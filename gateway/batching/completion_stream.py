@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.batching import raw_json
 from gateway.batching.base import Json, Piece, SplitError
-from gateway.batching.choice_index import Seating, numbered, take_index
+from gateway.batching.choice_index import ChoiceIndexMap, numbered, take_index
 from gateway.batching.choices import is_llamacpp
 from gateway.batching.raw_json import Fields
 from gateway.batching.sse import DONE, Event, EventReader, encode_event
@@ -36,7 +36,7 @@ class CompletionDemux:
 
     def __init__(
         self,
-        seating: Seating,
+        seating: ChoiceIndexMap,
         profile: Profile,
         wants_usage: Sequence[bool],
         *,

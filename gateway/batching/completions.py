@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from gateway.batching.base import SHORT_TOKENS, Demux, Format, Job, Json, Merged
+from gateway.batching.base import SHORT_TOKENS, Batcher, BatchInput, Demux, Json, MergedCall
 from gateway.batching.choice_index import choices_per_prompt
 from gateway.batching.choices import (
     MAX_ANSWER_TOKENS,
@@ -54,12 +54,12 @@ _SHARED_LISTS = frozenset(
 )
 
 
-class Completions(Format):
-    """`Job.extra` says whether a streaming caller asked for usage."""
+class Completions(Batcher):
+    """`BatchInput.extra` says whether a streaming caller asked for usage."""
 
     name = "completions"
 
-    def recognise(self, body: Json, profile: Profile) -> Job | None:
+    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         if not profile.prompt_lists:
             return None
         shared = body.copy()
@@ -73,7 +73,7 @@ class Completions(Format):
         prompts, used, n = len(items.values), sum(items.sizes), choices_per_prompt(shared)
         echoed = used // prompts if shared.get("echo") or shared.get("prompt_logprobs") else 0
         alternatives = shared.get("prompt_logprobs") or shared.get("logprobs")
-        return Job(
+        return BatchInput(
             items.values,
             shared,
             items.variant,
@@ -86,15 +86,22 @@ class Completions(Format):
         )
 
     def merge(
-        self, jobs: Sequence[Job], tenants: Sequence[str], profile: Profile, *, plain: bool = False
-    ) -> Merged:
+        self,
+        jobs: Sequence[BatchInput],
+        tenants: Sequence[str],
+        profile: Profile,
+        *,
+        plain: bool = False,
+    ) -> MergedCall:
         # Holding a stream back delays it, which is worth it only to keep tenants' texts apart.
         wary = profile.kind == "generic" and len(set(tenants)) > 1
         return MergedPrompts(jobs, profile, plain=plain, wary=wary)
 
 
 class MergedPrompts(MergedChoices):
-    def __init__(self, jobs: Sequence[Job], profile: Profile, *, plain: bool, wary: bool) -> None:
+    def __init__(
+        self, jobs: Sequence[BatchInput], profile: Profile, *, plain: bool, wary: bool
+    ) -> None:
         super().__init__(jobs, profile, _limit(jobs[0].shared))
         self._wary = wary
         self._wants_usage = [bool(job.extra) for job in jobs]

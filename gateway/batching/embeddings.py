@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway.batching import raw_json
-from gateway.batching.base import Job, Json, SplitError
-from gateway.batching.lists import TOKENS_HEADER, ListFormat, Sheet
+from gateway.batching.base import BatchInput, Json, SplitError
+from gateway.batching.lists import TOKENS_HEADER, ListBatcher, ListResponse
 from gateway.config.profiles import Profile
 
 TEI_HEADERS = (TOKENS_HEADER, "x-compute-characters")
@@ -20,13 +20,13 @@ def vector_bytes(dimensions: Any, *, packed: bool = False) -> int:
     return 64 + numbers * (6 if packed else 20)
 
 
-class Embeddings(ListFormat):
+class Embeddings(ListBatcher):
     name = "embeddings"
     field = "input"
     takes_tokens = True
     counted_headers = TEI_HEADERS
 
-    def recognise(self, body: Json, profile: Profile) -> Job | None:
+    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         # Late chunking (Jina) embeds each item in the context of the others in its list.
         if body.get("late_chunking") or "messages" in body:
             return None
@@ -36,7 +36,7 @@ class Embeddings(ListFormat):
         packed = shared.get("encoding_format") == "base64"
         return vector_bytes(shared.get("dimensions"), packed=packed)
 
-    def read(self, raw: bytes, count: int) -> Sheet:
+    def read(self, raw: bytes, count: int) -> ListResponse:
         fields = raw_json.decode(raw_json.OBJECT, raw)
         rows = raw_json.in_index_order(
             raw_json.decode(raw_json.OBJECTS, fields.pop("data", None)), count
@@ -44,7 +44,7 @@ class Embeddings(ListFormat):
         if not all("embedding" in row for row in rows):
             raise SplitError("a row has no embedding")
         head, counts = raw_json.take_head(fields, count, "usage")
-        return Sheet(head, list(map(raw_json.members, rows)), counts)
+        return ListResponse(head, list(map(raw_json.members, rows)), counts)
 
     def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
         parts = [b'{"data":[']

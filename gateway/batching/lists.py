@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import orjson
 
-from gateway.batching.base import Format, Job, Json, Merged, Part
+from gateway.batching.base import Batcher, BatchInput, Json, MergedCall, Part
 from gateway.batching.items import can_share, read_items
 from gateway.batching.usage import apportion, count_tokens, share_usage
 from gateway.config.profiles import Profile
@@ -24,7 +24,7 @@ _COUNT = re.compile(r"[0-9]{1,9}")
 
 
 @dataclass(slots=True)
-class Sheet:
+class ListResponse:
     # The head and the rows are the format's own business, but must survive MessagePack.
     head: Any
     rows: list[Any]
@@ -32,7 +32,7 @@ class Sheet:
     counts: Json
 
 
-class ListFormat(Format):
+class ListBatcher(Batcher):
     # The request field that holds the items.
     field: ClassVar[str]
     takes_tokens: ClassVar[bool] = False
@@ -43,7 +43,7 @@ class ListFormat(Format):
     repeatable = True
 
     @abstractmethod
-    def read(self, raw: bytes, count: int) -> Sheet:
+    def read(self, raw: bytes, count: int) -> ListResponse:
         """The rows for `count` items, in the items' order. Raises SplitError if in any doubt."""
 
     @abstractmethod
@@ -57,25 +57,34 @@ class ListFormat(Format):
     def tokens_in(self, counts: Json) -> tuple[int | None, int]:
         return count_tokens(counts.get("usage"))
 
-    def recognise(self, body: Json, profile: Profile) -> Job | None:
+    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         shared = body.copy()
         items = read_items(shared.pop(self.field, None), tokens=self.takes_tokens)
         if items is None or shared.get("stream") or not can_share(shared, self.shared_lists):
             return None
         values, variant, sizes = items
-        return Job(values, shared, variant, sizes, sum(sizes), self.row_bytes(shared) * len(values))
+        return BatchInput(
+            values, shared, variant, sizes, sum(sizes), self.row_bytes(shared) * len(values)
+        )
 
     def body_for(self, shared: Json, items: Sequence[Any]) -> bytes:
         return orjson.dumps({**shared, self.field: items})
 
     def merge(
-        self, jobs: Sequence[Job], tenants: Sequence[str], profile: Profile, *, plain: bool = False
-    ) -> Merged:
+        self,
+        jobs: Sequence[BatchInput],
+        tenants: Sequence[str],
+        profile: Profile,
+        *,
+        plain: bool = False,
+    ) -> MergedCall:
         return MergedList(self, jobs, tenants)
 
 
-class MergedList(Merged):
-    def __init__(self, form: ListFormat, jobs: Sequence[Job], tenants: Sequence[str]) -> None:
+class MergedList(MergedCall):
+    def __init__(
+        self, form: ListBatcher, jobs: Sequence[BatchInput], tenants: Sequence[str]
+    ) -> None:
         self._form, self._jobs = form, jobs
         self._items: list[Any] = []
         # For each job, where its items are in the call. Equal items share a place only within a

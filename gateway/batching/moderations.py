@@ -5,23 +5,23 @@ from typing import Any
 
 from gateway.batching import raw_json
 from gateway.batching.base import Json
-from gateway.batching.lists import ListFormat, Sheet
+from gateway.batching.lists import ListBatcher, ListResponse
 
 _VERDICT_BYTES = 2048
 
 
-class Moderations(ListFormat):
+class Moderations(ListBatcher):
     name = "moderations"
     field = "input"
 
     def row_bytes(self, shared: Json) -> int:
         return _VERDICT_BYTES
 
-    def read(self, raw: bytes, count: int) -> Sheet:
+    def read(self, raw: bytes, count: int) -> ListResponse:
         fields = raw_json.decode(raw_json.OBJECT, raw)
         rows = raw_json.by_position(fields.pop("results", None), count, b"{")
         head, counts = raw_json.take_head(fields, count, "usage")
-        return Sheet(head, rows, counts)
+        return ListResponse(head, rows, counts)
 
     def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
         return b"".join((b'{"results":', raw_json.array(rows), raw_json.closing(head, counts)))

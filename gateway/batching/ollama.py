@@ -6,11 +6,11 @@ from typing import Any
 from gateway.batching import raw_json
 from gateway.batching.base import Json
 from gateway.batching.embeddings import vector_bytes
-from gateway.batching.lists import ListFormat, Sheet
+from gateway.batching.lists import ListBatcher, ListResponse
 from gateway.batching.usage import count_tokens
 
 
-class OllamaEmbed(ListFormat):
+class OllamaEmbed(ListBatcher):
     name = "ollama_embed"
     field = "input"
 
@@ -20,12 +20,12 @@ class OllamaEmbed(ListFormat):
     def tokens_in(self, counts: Json) -> tuple[int | None, int]:
         return count_tokens(counts)
 
-    def read(self, raw: bytes, count: int) -> Sheet:
+    def read(self, raw: bytes, count: int) -> ListResponse:
         fields = raw_json.decode(raw_json.OBJECT, raw)
         rows = raw_json.by_position(fields.pop("embeddings", None), count, b"[")
         # The durations are not shared out: every member waited for the whole call.
         head, counts = raw_json.take_head(fields, count, "prompt_eval_count")
-        return Sheet(head, rows, counts)
+        return ListResponse(head, rows, counts)
 
     def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
         return b"".join((b'{"embeddings":', raw_json.array(rows), raw_json.closing(head, counts)))

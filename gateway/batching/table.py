@@ -1,6 +1,6 @@
 """Which native format a path belongs to."""
 
-from gateway.batching.base import Format
+from gateway.batching.base import Batcher
 from gateway.batching.chat_batch import ChatBatch
 from gateway.batching.cohere import CohereEmbed
 from gateway.batching.completions import Completions
@@ -10,7 +10,7 @@ from gateway.batching.ollama import OllamaEmbed
 from gateway.batching.tei import TeiEmbed
 
 # By how the path ends, so that Azure's deployment paths count. The first match wins.
-NATIVE: tuple[tuple[str, Format], ...] = (
+NATIVE: tuple[tuple[str, Batcher], ...] = (
     ("/embeddings", Embeddings()),
     ("/chat/completions", ChatBatch()),
     ("/completions", Completions()),
@@ -21,5 +21,5 @@ NATIVE: tuple[tuple[str, Format], ...] = (
 )
 
 
-def native_format(path: str) -> Format | None:
+def native_format(path: str) -> Batcher | None:
     return next((form for ending, form in NATIVE if path.endswith(ending)), None)

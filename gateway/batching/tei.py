@@ -6,10 +6,10 @@ from typing import Any
 from gateway.batching import raw_json
 from gateway.batching.base import Json
 from gateway.batching.embeddings import TEI_HEADERS, vector_bytes
-from gateway.batching.lists import ListFormat, Sheet
+from gateway.batching.lists import ListBatcher, ListResponse
 
 
-class TeiEmbed(ListFormat):
+class TeiEmbed(ListBatcher):
     name = "tei_embed"
     field = "inputs"
     takes_tokens = True
@@ -18,8 +18,8 @@ class TeiEmbed(ListFormat):
     def row_bytes(self, shared: Json) -> int:
         return vector_bytes(shared.get("dimensions"))
 
-    def read(self, raw: bytes, count: int) -> Sheet:
-        return Sheet(b"", raw_json.by_position(raw, count, b"["), {})
+    def read(self, raw: bytes, count: int) -> ListResponse:
+        return ListResponse(b"", raw_json.by_position(raw, count, b"["), {})
 
     def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
         return raw_json.array(rows)

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from gateway.scheduling.redis.encryption import seal, unseal
+from gateway.scheduling.redis.encryption import decrypt, encrypt
 from gateway.scheduling.redis.link import LinkError
-from gateway.scheduling.redis.scheduler import FleetScheduler
+from gateway.scheduling.redis.scheduler import RedisScheduler
 from gateway.scheduling.redis.session import CACHE_PUT
 
 _OVERHEAD_BYTES = 250
@@ -28,7 +28,7 @@ def entry_name(secret: bytes, tenant: str, item: Any = None) -> bytes:
 
 
 class Cache:
-    def __init__(self, ttl_s: float, most_bytes: int, fleet: FleetScheduler | None) -> None:
+    def __init__(self, ttl_s: float, most_bytes: int, fleet: RedisScheduler | None) -> None:
         self._ttl_s, self._most_bytes, self._fleet = ttl_s, most_bytes, fleet
         self._keys: tuple[str, ...] = (
             (f"{fleet.prefix}cache", f"{fleet.prefix}cache-order") if fleet else ()
@@ -49,9 +49,9 @@ class Cache:
             found = await self._fleet.ask(("HMGET", self._keys[0], *(names[at] for at in missing)))
         except LinkError:
             return values
-        for at, sealed in zip(missing, found if isinstance(found, list) else (), strict=False):
-            plain = sealed and unseal(secret, sealed, names[at])
-            if sealed and plain is None:
+        for at, encrypted in zip(missing, found if isinstance(found, list) else (), strict=False):
+            plain = encrypted and decrypt(secret, encrypted, names[at])
+            if encrypted and plain is None:
                 self._fleet.drop("cache")
             values[at] = self._unpack(plain, now_s)
         return values
@@ -68,7 +68,7 @@ class Cache:
             self.held_bytes += len(packed) + _OVERHEAD_BYTES
             shared_bytes += len(packed)
             if self._fleet and shared_bytes <= _MOST_SHARED_BYTES:
-                shared += (name, seal(secret, packed, name))
+                shared += (name, encrypt(secret, packed, name))
         self.evict(now_s)
         if self._fleet and shared:
             bounds = max(1, round(self._ttl_s * 1000)), self._most_bytes

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from gateway.batching.base import Merged, Piece, SplitError
+from gateway.batching.base import MergedCall, Piece, SplitError
 from gateway.batching.usage import apportion
 from gateway.clock import now_ms
 from gateway.errors import Code, GatewayError
@@ -24,11 +24,11 @@ from gateway.pipeline.faults import (
 from gateway.pipeline.learned_limits import Size
 from gateway.pipeline.member import Member
 from gateway.pipeline.pacing import DEFAULT_PAUSE_MS, pace_after_429, reported_pace
-from gateway.pipeline.request import Reply
+from gateway.pipeline.request import Response
 from gateway.pipeline.streams import Pipe, Relay
 from gateway.scheduling.adaptive.latency import Sample
-from gateway.scheduling.model import Feedback, Grant, Pace
-from gateway.upstream.client import Answer, is_drop
+from gateway.scheduling.model import Feedback, Pace, Permit
+from gateway.upstream.client import UpstreamResponse, is_drop
 from gateway.upstream.faults import OUTAGE_STATUSES, Fault, classify, retry_after_ms
 from gateway.upstream.headers import (
     Header,
@@ -49,9 +49,9 @@ _MERGED_HEADERS = (("Accept-Encoding", "identity"), ("User-Agent", "batchgate"))
 
 class Call:
     def __init__(
-        self, batch: "Batch", members: Sequence[Member], grant: Grant, *, plain: bool
+        self, batch: "Batch", members: Sequence[Member], permit: Permit, *, plain: bool
     ) -> None:
-        self._batch, self._members, self._grant, self._plain = batch, members, grant, plain
+        self._batch, self._members, self._grant, self._plain = batch, members, permit, plain
         self._family, self._outlet = batch.family, batch.outlet
         self._size = Size(
             sum(len(member.job.items) for member in members),
@@ -80,29 +80,29 @@ class Call:
                 if may_resend and is_drop(error.__cause__):
                     # One item may be what brings the connection down.
                     return Failure(Fault.SERVER, outage=error)
-            self._tell_all(Reply.of(error))
+            self._tell_all(Response.of(error))
             return None
         finally:
             self._release()
             self._record.end()
 
     def _release(self) -> None:
-        grant, family = self._grant, self._family
-        if grant.released:
+        permit, family = self._grant, self._family
+        if permit.released:
             return
-        used, first = self._used, grant is self._batch.grant
+        used, first = self._used, permit is self._batch.permit
         if used is not None and not first:
-            used = Counter({grant.members[0].flow.id: used.total()})
+            used = Counter({permit.members[0].flow.id: used.total()})
         tuning = None
         if first and self.succeeded and family.tuned:
             controller, now = family.lesson.controller, now_ms()
-            self._batch.sample = Sample.of(grant, self._size.items, now - self._began_ms)
+            self._batch.sample = Sample.of(permit, self._size.items, now - self._began_ms)
             controller.observe(self._batch.sample, now)
             tuning = controller.tuning
         answered = len(self._members) if self.succeeded and family.tuned else 0
-        self._outlet.scheduler.release(grant, Feedback(used, answered, tuning, self._pace))
+        self._outlet.scheduler.release(permit, Feedback(used, answered, tuning, self._pace))
 
-    def _saw_head(self, answer: Answer) -> None:
+    def _saw_head(self, answer: UpstreamResponse) -> None:
         self._answered, self._record.status = True, answer.status
         if answer.status >= 300:
             self._refund()
@@ -113,7 +113,7 @@ class Call:
         for member in self._members:
             self._used[member.waiter.flow.id] += min(member.job.tokens, FAILED_TOKENS)
 
-    def _succeed(self, answer: Answer) -> None:
+    def _succeed(self, answer: UpstreamResponse) -> None:
         self.succeeded = True
         self._pace = reported_pace(answer.headers, self._outlet.limits)
         self._batch.evidence.accepted.append(self._size)
@@ -124,7 +124,7 @@ class Call:
             used[member.waiter.flow.id] += member.job.tokens if given is None else given + made
         self._used, self._record.tokens = used, tokens
 
-    def _tell_all(self, reply: Reply) -> None:
+    def _tell_all(self, reply: Response) -> None:
         # Before the members hear of it, so that they queue again behind any pause.
         self._release()
         for member in self._members:
@@ -145,7 +145,7 @@ class Call:
         self._saw_head(answer)
         try:
             relayed = answer.relayed_headers
-            reply = Reply(answer.status, portable(relayed) if waiter.guest else relayed)
+            reply = Response(answer.status, portable(relayed) if waiter.remote else relayed)
             if answer.status == 200 and waiter.relayed:
                 await self._hand_over(member, answer, reply)
                 return
@@ -160,7 +160,7 @@ class Call:
             reply.input_tokens, reply.output_tokens = meter.tokens
             self._count([meter.tokens])
             self._saw_reply(len(plain))
-            if not waiter.guest:
+            if not waiter.remote:
                 self._batch.answer(member, reply, 1)
                 # Lets the caller's reply be written before the books are done.
                 await asyncio.sleep(0)
@@ -172,7 +172,7 @@ class Call:
                 self._put_off(answer, reply)
         self._tell_all(reply)
 
-    async def _hand_over(self, member: Member, answer: Answer, reply: Reply) -> None:
+    async def _hand_over(self, member: Member, answer: UpstreamResponse, reply: Response) -> None:
         """The caller reads the rest at its own pace, and the slot is held until it has."""
         closed = asyncio.Event()
 
@@ -190,7 +190,7 @@ class Call:
         if self._family.form.repeatable:
             self._family.lesson.saw_rows(size // self._size.items)
 
-    def _put_off(self, answer: Answer, reply: Reply) -> None:
+    def _put_off(self, answer: UpstreamResponse, reply: Response) -> None:
         """A temporary 429: pause the credential and model, unless nobody could wait that long."""
         pause_ms = retry_after_ms(answer.headers, time.time())
         pause_ms = DEFAULT_PAUSE_MS if pause_ms is None else pause_ms
@@ -227,7 +227,7 @@ class Call:
             answer.close()
         return None if all(member.done for member in members) else Failure(None)
 
-    def _split(self, answer: Answer, merged: Merged, raw: bytes) -> None:
+    def _split(self, answer: UpstreamResponse, merged: MergedCall, raw: bytes) -> None:
         parts = merged.split(raw, answer.headers)
         self._succeed(answer)
         self._saw_reply(len(raw))
@@ -238,11 +238,11 @@ class Call:
         shared, size = for_rebuilt_body(answer.relayed_headers), len(parts)
         for member, part in zip(self._members, parts, strict=True):
             if part:
-                reply = Reply(200, _replacing(shared, part.headers), part.body)
+                reply = Response(200, _replacing(shared, part.headers), part.body)
                 reply.input_tokens, reply.output_tokens = part.input_tokens, part.output_tokens
                 self._batch.answer(member, reply, size)
 
-    async def _demultiplex(self, answer: Answer, merged: Merged) -> None:
+    async def _demultiplex(self, answer: UpstreamResponse, merged: MergedCall) -> None:
         demux, meter, members = merged.demux(), Meter(), self._members
         headers = for_rebuilt_body(answer.relayed_headers)
         try:
@@ -273,12 +273,12 @@ class Call:
             if member.pipe is None:
                 member.pipe = Pipe(partial(self._batch.leave, member.waiter))
                 self._batch.answer(
-                    member, Reply(200, headers, stream=member.pipe), len(self._members)
+                    member, Response(200, headers, stream=member.pipe), len(self._members)
                 )
             member.pipe.write(data, last=last)
             member.done = member.left or last
 
-    def _refused(self, answer: Answer, merged: Merged, raw: bytes) -> Failure | None:
+    def _refused(self, answer: UpstreamResponse, merged: MergedCall, raw: bytes) -> Failure | None:
         status, error = answer.status, answer.decoded(raw)
         fault = classify(status, error, self._outlet.profile)
         log.info(
@@ -301,11 +301,11 @@ class Call:
         if fault in (Fault.CONTENT, Fault.SERVER):
             evidence.note_refusal(self._size, status, error)
             return Failure(fault, outage=unquoted if status in OUTAGE_STATUSES else None)
-        reply = Reply(status, for_rebuilt_body(answer.relayed_headers), error)
+        reply = Response(status, for_rebuilt_body(answer.relayed_headers), error)
         if quotes_any(error, (item for member in self._members for item in member.job.items)):
             if fault is not Fault.RATE:
                 return Failure(Fault.CONTENT)
-            reply = Reply.of(unquoted)
+            reply = Response.of(unquoted)
         tell_sdks_not_to_retry(reply, fault)
         if fault is Fault.RATE:
             self._put_off(answer, reply)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from gateway.batching.base import Format, Job
+from gateway.batching.base import Batcher, BatchInput
 from gateway.pipeline.request import Request
 from gateway.telemetry.series import shown
 from gateway.upstream.headers import PAYER_HEADERS
 
 if TYPE_CHECKING:
-    from gateway.pipeline.planner import Ways
+    from gateway.pipeline.planner import BatchingOptions
 
 # A per-request header makes a new key of every request, so only some keys are examined.
 _BURST, _SAMPLE_MS = 32, 50
@@ -46,7 +46,7 @@ _MODEL = Part("field", "model")
 _SHAPE = Part("shape", "")
 
 
-def _fingerprint(request: Request, form: Format, job: Job) -> dict[Part, int]:
+def _fingerprint(request: Request, form: Batcher, job: BatchInput) -> dict[Part, int]:
     url, terms = request.route.url, request.terms
     parts = {
         Part("path", ""): hash((url.raw_host, url.port, url.raw_path)),
@@ -69,7 +69,7 @@ def _differences(one: dict[Part, int], other: dict[Part, int]) -> set[Part]:
     return parts - {_SHAPE} if any(part.kind == "field" for part in parts) else parts
 
 
-class Apart:
+class Diagnostics:
     def __init__(self) -> None:
         # The one seen longest ago comes first.
         self.findings: dict[Part, Finding] = {}
@@ -77,7 +77,7 @@ class Apart:
         self._recent: dict[str, deque[dict[Part, int]]] = {}
         self._next_ms, self._skipped = float("-inf"), 0
 
-    def new_key(self, request: Request, form: Format, job: Job, now_ms: float) -> None:
+    def new_key(self, request: Request, form: Batcher, job: BatchInput, now_ms: float) -> None:
         if now_ms < self._next_ms:
             self._skipped += 1
             return
@@ -101,7 +101,7 @@ class Apart:
         if len(self.findings) > _MOST_FINDINGS:
             del self.findings[next(iter(self.findings))]
 
-    def went_alone(self, reason: str, ways: "Ways") -> None:
+    def went_alone(self, reason: str, ways: "BatchingOptions") -> None:
         """`reason` is that of X-Batchgate-Reason."""
         if reason == "unbatchable":
             if ways.composite and ways.composing == "off":

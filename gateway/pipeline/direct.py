@@ -8,11 +8,11 @@ from gateway.batching.base import Json
 from gateway.batching.items import output_limit
 from gateway.clock import now_ms
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.dispatcher import Outlet
+from gateway.pipeline.dispatcher import Dispatcher
 from gateway.pipeline.faults import FAILED_TOKENS, tell_sdks_not_to_retry
-from gateway.pipeline.request import Reply, Request
+from gateway.pipeline.request import Request, Response
 from gateway.pipeline.streams import Relay
-from gateway.scheduling.model import Feedback, Grant
+from gateway.scheduling.model import Feedback, Permit
 from gateway.upstream.faults import classify
 from gateway.upstream.headers import offering_readable_encodings
 from gateway.upstream.meter import Meter
@@ -37,35 +37,35 @@ def estimate(request: Request, body: Json | None) -> int:
 
 
 async def pass_through(
-    outlet: Outlet,
+    outlet: Dispatcher,
     request: Request,
     body: Json | None,
     reason: str,
     *,
     upload: AsyncIterator[bytes] | None = None,
     repeat: bool = False,
-) -> Reply:
+) -> Response:
     """Raises GatewayError. The reply's stream, if it has one, holds the slot until it is closed."""
-    reply, noise = Reply(0, reason=reason), request.noise
-    grant: Grant | None = None
+    reply, noise = Response(0, reason=reason), request.noise
+    permit: Permit | None = None
     tokens = 0
     if outlet.is_limited(request.terms):
         began_ms, tokens = now_ms(), estimate(request, body)
-        grant = await outlet.turn(request.terms, tokens)
+        permit = await outlet.turn(request.terms, tokens)
         reply.queue_ms = now_ms() - began_ms
-    if grant or request.buffered:
+    if permit or request.buffered:
         noise = offering_readable_encodings(noise)
-    reply.batch_id = grant.id if grant else os.urandom(8).hex()
+    reply.batch_id = permit.id if permit else os.urandom(8).hex()
     flow, record = request.terms.flow.id, outlet.calls.of_request(reply, request)
 
     def finish(meter: Meter) -> None:
         reply.input_tokens, reply.output_tokens = given, made = meter.tokens
-        if grant:
+        if permit:
             used = tokens if given is None else given + made
             if given is None and reply.status >= 300:
                 used = 0 if reply.status == 429 else min(tokens, FAILED_TOKENS)
-            outlet.scheduler.release(grant, Feedback({flow: used}))
-            outlet.scheduler.close(grant)
+            outlet.scheduler.release(permit, Feedback({flow: used}))
+            outlet.scheduler.close(permit)
         record.tokens = [(given, made)]
         record.end()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gateway.errors import GatewayError
-from gateway.pipeline.request import Reply
+from gateway.pipeline.request import Response
 from gateway.upstream.faults import Fault
 
 MAX_SHARED_ERROR_BYTES = 2**16
@@ -28,7 +28,7 @@ class Failure(NamedTuple):
     outage: GatewayError | None = None
 
 
-def tell_sdks_not_to_retry(reply: Reply, fault: Fault) -> None:
+def tell_sdks_not_to_retry(reply: Response, fault: Fault) -> None:
     """SDKs retry every 429, but these would only be refused again."""
     if reply.status == 429 and fault is not Fault.RATE and not reply.header("x-should-retry"):
         reply.headers = [*reply.headers, ("X-Should-Retry", "false")]

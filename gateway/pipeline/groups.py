@@ -4,14 +4,14 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gateway.batching.base import Format, Job
+from gateway.batching.base import Batcher, BatchInput
 from gateway.config.file import Upstream
 from gateway.config.settings import MB, Settings
-from gateway.pipeline.diagnostics import Apart
-from gateway.pipeline.learned_limits import Lesson
-from gateway.pipeline.request import Digest, Request, Route
+from gateway.pipeline.diagnostics import Diagnostics
+from gateway.pipeline.learned_limits import LearnedLimits
+from gateway.pipeline.request import Digest, Request, Target
 from gateway.scheduling.adaptive.controller import Controller
-from gateway.scheduling.model import Flush, Group, Rules, Tuning
+from gateway.scheduling.model import BatchGroup, FlushPolicy, Rules, Tuning
 
 # Splitting a reply blocks the loop for a millisecond or two a megabyte.
 MAX_MERGED_REPLY_BYTES = 8 * MB
@@ -23,21 +23,21 @@ _TICKET = Tuning(1, 0)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class Family(Group):
+class MergeableGroup(BatchGroup):
     """A merge key, with what it takes to make its calls."""
 
-    form: Format
-    route: Route = field(repr=False)
+    form: Batcher
+    route: Target = field(repr=False)
     model: str
-    lesson: Lesson
+    lesson: LearnedLimits
     edition: int
     # The adaptive controller learns from its calls.
     tuned: bool
 
 
-def ticket_group(tenant: str, scope: str = "") -> Group:
+def ticket_group(tenant: str, scope: str = "") -> BatchGroup:
     key = hashlib.blake2b(f"ticket {tenant} {scope}".encode(), digest_size=16).hexdigest()
-    return Group(key, Rules(1, 1, 0, Flush.PLAIN, False, scope, _TICKET))
+    return BatchGroup(key, Rules(1, 1, 0, FlushPolicy.FIXED, False, scope, _TICKET))
 
 
 def remember(table: dict[Any, Any], name: Any, value: Any) -> None:
@@ -48,15 +48,17 @@ def remember(table: dict[Any, Any], name: Any, value: Any) -> None:
     table[name] = value
 
 
-class Families:
-    def __init__(self, upstream: Upstream, settings: Settings, apart: Apart) -> None:
+class BatchGroups:
+    def __init__(self, upstream: Upstream, settings: Settings, apart: Diagnostics) -> None:
         self._apart = apart
         self._upstream, self._settings, self._profile = upstream, settings, upstream.profile
-        self._families: dict[str, Family] = {}
-        self._lessons: dict[tuple[str, ...], Lesson] = {}
+        self._families: dict[str, MergeableGroup] = {}
+        self._lessons: dict[tuple[str, ...], LearnedLimits] = {}
         self.max_items = min(upstream.max_batch_size, self._profile.max_items or 2**31)
 
-    def find(self, request: Request, form: Format, job: Job, now_ms: float) -> Family | None:
+    def find(
+        self, request: Request, form: Batcher, job: BatchInput, now_ms: float
+    ) -> MergeableGroup | None:
         """None if the request cannot be re-encoded faithfully."""
         terms = request.terms
         tenant = terms.flow.tenant if terms.isolate or form.mode == "composite" else ""
@@ -78,15 +80,17 @@ class Families:
             family.rules = family.rules._replace(tuning=tuning)
         return family
 
-    def alone(self, family: Family) -> Family:
+    def alone(self, family: MergeableGroup) -> MergeableGroup:
         """For requests too large to share a call, which would otherwise hold up their lane."""
         rules = Rules(
-            1, 1, family.rules.base_tokens, Flush.PLAIN, False, family.rules.scope, _TICKET
+            1, 1, family.rules.base_tokens, FlushPolicy.FIXED, False, family.rules.scope, _TICKET
         )
         key = hashlib.blake2b(f"alone {family.key}".encode(), digest_size=16).hexdigest()
         return replace(family, key=key, rules=rules, tuned=False)
 
-    def _make(self, digest: Digest, request: Request, form: Format, job: Job) -> Family:
+    def _make(
+        self, digest: Digest, request: Request, form: Batcher, job: BatchInput
+    ) -> MergeableGroup:
         upstream, route = self._upstream, request.route
         scope = route.scope(request.model)
         composite = form.mode == "composite"
@@ -95,7 +99,7 @@ class Families:
         about = (digest.key,) if composite else (scope, route.url.raw_path[-256:], job.variant)
         lesson = self._lessons.get(about)
         if lesson is None:
-            lesson = Lesson(Controller(max_items, upstream.max_wait_ms))
+            lesson = LearnedLimits(Controller(max_items, upstream.max_wait_ms))
             remember(self._lessons, about, lesson)
         row_bytes = lesson.row_bytes or job.reply_bytes // len(job.items)
         max_items = min(
@@ -103,10 +107,10 @@ class Families:
             lesson.max_items or max_items,
             max(1, MAX_MERGED_REPLY_BYTES // max(1, row_bytes)),
         )
-        flush = Flush.ADAPTIVE if self._settings.adaptive else Flush.PLAIN
-        flush = flush if job.short else Flush.RELUCTANT
+        flush = FlushPolicy.ADAPTIVE if self._settings.adaptive else FlushPolicy.FIXED
+        flush = flush if job.short else FlushPolicy.WHEN_PACED
         # How long a stream takes says nothing about the upstream.
-        tuned = flush is Flush.ADAPTIVE and not job.stream
+        tuned = flush is FlushPolicy.ADAPTIVE and not job.stream
         rules = Rules(
             max_items,
             self._max_tokens(form, job, lesson),
@@ -116,7 +120,7 @@ class Families:
             scope,
             lesson.controller.tuning if tuned else Tuning(max_items, upstream.max_wait_ms),
         )
-        return Family(
+        return MergeableGroup(
             *(digest.key, rules, digest.secret),
             form=form,
             route=route,
@@ -126,7 +130,7 @@ class Families:
             tuned=tuned,
         )
 
-    def _max_tokens(self, form: Format, job: Job, lesson: Lesson) -> int:
+    def _max_tokens(self, form: Batcher, job: BatchInput, lesson: LearnedLimits) -> int:
         upstream, profile = self._upstream, self._profile
         configured = replace(profile, max_tokens=upstream.max_batch_tokens or profile.max_tokens)
         caps = (

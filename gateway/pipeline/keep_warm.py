@@ -11,8 +11,8 @@ from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.errors import GatewayError
 from gateway.pipeline.direct import pass_through
-from gateway.pipeline.planner import Service
-from gateway.pipeline.request import Request, Terms, make_route
+from gateway.pipeline.planner import Planner
+from gateway.pipeline.request import Request, TenantPolicy, make_route
 from gateway.scheduling.model import Flow, Priority
 from gateway.scheduling.redis.link import LinkError
 
@@ -28,7 +28,7 @@ _PROBES: dict[str, tuple[str, Json]] = {
 }
 
 
-async def keep_warm(service: Service) -> None:
+async def keep_warm(service: Planner) -> None:
     """Runs until cancelled. It follows the config, which may switch it on or off."""
     told_ms = 0.0
     while True:
@@ -57,14 +57,16 @@ async def keep_warm(service: Service) -> None:
             service.used_ms = now_ms()
 
 
-async def _probe(service: Service, upstream: Upstream) -> None:
+async def _probe(service: Planner, upstream: Upstream) -> None:
     path, fields = _PROBES[upstream.keep_warm_route]
     headers = [("Content-Type", "application/json")]
     if upstream.keep_warm_route == "messages":
         headers.append(("anthropic-version", "2023-06-01"))
     body = {"model": upstream.keep_warm_model, **fields}
     raw, settings = orjson.dumps(body), service.outlet.settings
-    terms = Terms("(keep-warm)", _FLOW, settings.queue_timeout_ms, settings.max_queued_per_tenant)
+    terms = TenantPolicy(
+        "(keep-warm)", _FLOW, settings.queue_timeout_ms, settings.max_queued_per_tenant
+    )
     route = make_route(upstream, path, headers, (), b"")
     request = Request(
         terms, "POST", route, (), raw, raw, model=upstream.keep_warm_model or "", buffered=True

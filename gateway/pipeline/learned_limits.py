@@ -36,7 +36,7 @@ class Evidence:
 
 
 @dataclass(slots=True, eq=False)
-class Lesson:
+class LearnedLimits:
     """What is known about one route, credential and model."""
 
     controller: Controller

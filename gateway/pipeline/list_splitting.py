@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from gateway.batching.base import Job, SplitError
-from gateway.batching.lists import ListFormat, Sheet
+from gateway.batching.base import BatchInput, SplitError
+from gateway.batching.lists import ListBatcher, ListResponse
 from gateway.batching.usage import add_usage, zero_usage
 from gateway.pipeline.cache import Cache, entry_name
-from gateway.pipeline.dispatcher import Outlet
-from gateway.pipeline.groups import Family
-from gateway.pipeline.request import Reply, Request
+from gateway.pipeline.dispatcher import Dispatcher
+from gateway.pipeline.groups import MergeableGroup
+from gateway.pipeline.request import Request, Response
 from gateway.upstream.client import MAX_REPLY_BYTES
 from gateway.upstream.headers import Header, for_rebuilt_body, inflate
 
@@ -23,7 +23,9 @@ _MOST_CACHED_REPLY_BYTES = 16 * 2**20
 _JSON: list[Header] = [("Content-Type", "application/json")]
 
 
-def is_over_cap(outlet: Outlet, family: Family, job: Job, body_bytes: int) -> bool:
+def is_over_cap(
+    outlet: Dispatcher, family: MergeableGroup, job: BatchInput, body_bytes: int
+) -> bool:
     """Whether the upstream would refuse this list for its size."""
     items, profile, lesson = len(job.items), outlet.profile, family.lesson
     # Before any reply has been seen, the estimate can be several times too high.
@@ -42,12 +44,17 @@ def is_over_cap(outlet: Outlet, family: Family, job: Job, body_bytes: int) -> bo
 
 class ListRequest:
     def __init__(
-        self, outlet: Outlet, request: Request, family: Family, form: ListFormat, job: Job
+        self,
+        outlet: Dispatcher,
+        request: Request,
+        family: MergeableGroup,
+        form: ListBatcher,
+        job: BatchInput,
     ) -> None:
         self._outlet, self._request, self._family = outlet, request, family
         self._form, self._job = form, job
 
-    async def answer(self, cache: Cache | None) -> Reply:
+    async def answer(self, cache: Cache | None) -> Response:
         job, secret = self._job, self._family.secret
         if cache is None or job.reply_bytes > _MOST_CACHED_REPLY_BYTES:
             return (await self._fetch(self._request, job))[0]
@@ -60,7 +67,7 @@ class ListRequest:
             if not missing:
                 head, _, counts = hits[0]
                 body = self._form.write(head, rows, counts)
-                return Reply(200, _JSON, body, mode="cache", reason="cached", input_tokens=0)
+                return Response(200, _JSON, body, mode="cache", reason="cached", input_tokens=0)
             whole = len(missing) == len(hits)
             asked = (replace(self._request, buffered=True), job) if whole else self._piece(missing)
             reply, sheet = await self._fetch(*asked)
@@ -77,25 +84,29 @@ class ListRequest:
             pass
         return await self._outlet.merge(self._request, self._family, job)
 
-    def _piece(self, places: Sequence[int]) -> tuple[Request, Job]:
+    def _piece(self, places: Sequence[int]) -> tuple[Request, BatchInput]:
         job = self._job
         items, sizes = [job.items[at] for at in places], [job.sizes[at] for at in places]
         reply_bytes = job.reply_bytes * len(items) // len(job.items)
         part = replace(job, items=items, sizes=sizes, tokens=sum(sizes), reply_bytes=reply_bytes)
         return self._request.with_body(self._form.body_for(job.shared, items)), part
 
-    def _rebuilt(self, reply: Reply, sheet: Sheet, rows: Sequence[Any]) -> Reply:
+    def _rebuilt(self, reply: Response, sheet: ListResponse, rows: Sequence[Any]) -> Response:
         reply.body = self._form.write(sheet.head, rows, sheet.counts)
         reply.headers = for_rebuilt_body(reply.headers)
         return reply
 
-    async def _fetch(self, request: Request, job: Job) -> tuple[Reply, Sheet | None]:
+    async def _fetch(
+        self, request: Request, job: BatchInput
+    ) -> tuple[Response, ListResponse | None]:
         """The reply, and its rows if it is a good one that can be read."""
         if is_over_cap(self._outlet, self._family, job, len(request.plain)):
             return await ListRequest(self._outlet, request, self._family, self._form, job)._cut_up()
         return await self._fetch_whole(request, job)
 
-    async def _fetch_whole(self, request: Request, job: Job) -> tuple[Reply, Sheet | None]:
+    async def _fetch_whole(
+        self, request: Request, job: BatchInput
+    ) -> tuple[Response, ListResponse | None]:
         reply = await self._outlet.merge(request, self._family, job)
         if reply.status != 200 or not request.buffered:
             return reply, None
@@ -114,7 +125,7 @@ class ListRequest:
             tokens += size
         return [*cuts, range(start, len(self._job.sizes))]
 
-    async def _cut_up(self) -> tuple[Reply, Sheet | None]:
+    async def _cut_up(self) -> tuple[Response, ListResponse | None]:
         """All or nothing: the first piece that fails answers for the whole."""
         cuts, replies, sheets = self._cuts(), [], []
         at_once, held_bytes = min(_PIECES_AT_ONCE, self._request.terms.max_queued), 0
@@ -133,14 +144,16 @@ class ListRequest:
                 replies.append(reply)
                 sheets.append(sheet)
         counts = reduce(add_usage, (sheet.counts for sheet in sheets))
-        whole = Sheet(sheets[0].head, [row for sheet in sheets for row in sheet.rows], counts)
+        whole = ListResponse(
+            sheets[0].head, [row for sheet in sheets for row in sheet.rows], counts
+        )
         reply = self._rebuilt(replies[0], whole, whole.rows)
         reply.headers = [self._summed(header, replies) for header in reply.headers]
         reply.reason = "cut"
         reply.input_tokens, reply.output_tokens = self._form.tokens_in(counts)
         return reply, whole
 
-    def _summed(self, header: Header, replies: Sequence[Reply]) -> Header:
+    def _summed(self, header: Header, replies: Sequence[Response]) -> Header:
         name = header[0].lower()
         counts = (
             [reply.header(name) for reply in replies]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gateway.batching.base import Job
+from gateway.batching.base import BatchInput
 from gateway.pipeline.request import Waiter
 from gateway.pipeline.streams import Pipe
 
@@ -12,7 +12,7 @@ from gateway.pipeline.streams import Pipe
 @dataclass(slots=True, eq=False)
 class Member:
     waiter: Waiter
-    job: Job
+    job: BatchInput
     # It needs nothing more from this batch: it has its whole outcome, or its caller has left.
     done: bool = False
     left: bool = False

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gateway.scheduling.model import Grant, Limits, Pace, spacing_ms
+from gateway.scheduling.model import Limits, Pace, Permit, spacing_ms
 from gateway.upstream.faults import reported_limits
 
 DEFAULT_PAUSE_MS = 1000
@@ -23,16 +23,16 @@ def reported_pace(headers: Mapping[str, str], configured: Limits) -> Pace | None
 
 
 def pace_after_429(
-    headers: Mapping[str, str], pause_ms: float, grant: Grant, configured: Limits
+    headers: Mapping[str, str], pause_ms: float, permit: Permit, configured: Limits
 ) -> Pace:
     pause_ms = max(pause_ms, _LEAST_PAUSE_MS)
     reported = reported_pace(headers, configured) or Pace()
     # If the first call after a pause or a lull is refused, the pace is not to blame.
-    if configured.call_ms or reported.call_ms or grant.recent_calls <= 1:
+    if configured.call_ms or reported.call_ms or permit.recent_calls <= 1:
         return reported._replace(pause_ms=pause_ms)
     # The recent calls were all that the upstream would take from their start to the pause's end.
     # Working from the grant keeps calls that were refused together from compounding.
-    seen_ms = (grant.recent_ms + pause_ms) / (grant.recent_calls - 1)
-    most_ms = min(max(_FIRST_GUESS_MS, 2 * grant.learned_ms), _MOST_GUESS_MS)
-    call_ms = min(max(seen_ms, 1.25 * grant.learned_ms), most_ms)
+    seen_ms = (permit.recent_ms + pause_ms) / (permit.recent_calls - 1)
+    most_ms = min(max(_FIRST_GUESS_MS, 2 * permit.learned_ms), _MOST_GUESS_MS)
+    call_ms = min(max(seen_ms, 1.25 * permit.learned_ms), most_ms)
     return Pace(pause_ms, call_ms, reported.token_ms, fades=True)

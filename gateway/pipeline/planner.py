@@ -5,50 +5,50 @@ from typing import NamedTuple
 
 import structlog
 
-from gateway.batching.base import Format, Job, Json
-from gateway.batching.composite.advisor import Advice, Advisor, prompt_key
-from gateway.batching.lists import ListFormat
+from gateway.batching.base import Batcher, BatchInput, Json
+from gateway.batching.composite.policy import CompositePolicy, MergeDecision, prompt_key
+from gateway.batching.lists import ListBatcher
 from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.config.settings import MB, Settings
 from gateway.pipeline import response_cache
-from gateway.pipeline.admission import Room
+from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.cache import Cache, entry_name
 from gateway.pipeline.direct import pass_through
-from gateway.pipeline.dispatcher import Outlet
+from gateway.pipeline.dispatcher import Dispatcher
 from gateway.pipeline.list_splitting import ListRequest, is_over_cap
-from gateway.pipeline.request import Reply, Request
+from gateway.pipeline.request import Request, Response
 from gateway.pipeline.streams import Watched
 from gateway.telemetry.recorder import Recorder
 
 log = structlog.get_logger()
 
 
-class Ways(NamedTuple):
+class BatchingOptions(NamedTuple):
     """How a request may be merged, going by its path, its headers and its tenant."""
 
-    native: Format | None = None
-    composite: Format | None = None
+    native: Batcher | None = None
+    composite: Batcher | None = None
     # Whether to use `composite`: "off", "auto" or "always".
     composing: str = "off"
     # The caller asked for no merging and no cache.
     direct: bool = False
 
 
-class Service:
+class Planner:
     def __init__(
-        self, upstream: Upstream, settings: Settings, room: Room, recorder: Recorder
+        self, upstream: Upstream, settings: Settings, room: AdmissionControl, recorder: Recorder
     ) -> None:
-        self.outlet = Outlet(upstream, settings, room, recorder)
+        self.outlet = Dispatcher(upstream, settings, room, recorder)
         self.cache: Cache | None = None
         if settings.cache_ttl_s:
             self.cache = Cache(settings.cache_ttl_s, int(settings.cache_mb * MB), self.outlet.fleet)
         # Requests being handled, and when the last that the cache did not answer ended.
         self.open = 0
         self.used_ms = now_ms()
-        self._advisor = Advisor()
+        self._advisor = CompositePolicy()
 
-    async def answer(self, request: Request, body: Json | None, ways: Ways) -> Reply:
+    async def answer(self, request: Request, body: Json | None, ways: BatchingOptions) -> Response:
         """Raises GatewayError."""
         if ways.direct or body is None or not (ways.native or ways.composite):
             return await self._direct(
@@ -56,17 +56,21 @@ class Service:
             )
         if (
             self.cache
-            and not isinstance(ways.native, ListFormat)
+            and not isinstance(ways.native, ListBatcher)
             and response_cache.is_repeatable(body)
         ):
             return await self._repeatable(self.cache, request, body, ways)
         return await self._merge(request, body, ways)
 
-    async def _direct(self, request: Request, body: Json | None, ways: Ways, reason: str) -> Reply:
+    async def _direct(
+        self, request: Request, body: Json | None, ways: BatchingOptions, reason: str
+    ) -> Response:
         repeat = bool(ways.native and ways.native.repeatable)
         return await pass_through(self.outlet, request, body, reason, repeat=repeat)
 
-    async def _repeatable(self, cache: Cache, request: Request, body: Json, ways: Ways) -> Reply:
+    async def _repeatable(
+        self, cache: Cache, request: Request, body: Json, ways: BatchingOptions
+    ) -> Response:
         digest = request.route.digest("answer", body)
         if digest is None:
             return await self._merge(request, body, ways)
@@ -80,7 +84,7 @@ class Service:
             cache.put(digest.secret, names, [kept])
         return reply
 
-    def _recognise(self, body: Json, ways: Ways) -> tuple[Format, Job] | None:
+    def _recognise(self, body: Json, ways: BatchingOptions) -> tuple[Batcher, BatchInput] | None:
         # A native batch gives the same answers as direct calls, so `auto` prefers it.
         composite = ways.composite if ways.composing != "off" else None
         forms = (composite, ways.native) if ways.composing == "always" else (ways.native, composite)
@@ -92,7 +96,7 @@ class Service:
             log.exception("recognition_failed")
         return None
 
-    async def _merge(self, request: Request, body: Json, ways: Ways) -> Reply:
+    async def _merge(self, request: Request, body: Json, ways: BatchingOptions) -> Response:
         found = self._recognise(body, ways)
         if found is None:
             return await self._direct(request, body, ways, "unbatchable")
@@ -104,28 +108,28 @@ class Service:
         return await self._queue(request, body, ways, form, job)
 
     async def _queue(
-        self, request: Request, body: Json, ways: Ways, form: Format, job: Job
-    ) -> Reply:
+        self, request: Request, body: Json, ways: BatchingOptions, form: Batcher, job: BatchInput
+    ) -> Response:
         outlet = self.outlet
         family = outlet.families.find(request, form, job, now_ms())
         if family is None:
             return await self._direct(request, body, ways, "unbatchable")
-        if isinstance(form, ListFormat) and (
+        if isinstance(form, ListBatcher) and (
             self.cache or is_over_cap(outlet, family, job, len(request.plain))
         ):
             return await ListRequest(outlet, request, family, form, job).answer(self.cache)
         return await outlet.merge(request, family, job)
 
     async def _advised(
-        self, request: Request, body: Json, ways: Ways, form: Format, job: Job
-    ) -> Reply:
+        self, request: Request, body: Json, ways: BatchingOptions, form: Batcher, job: BatchInput
+    ) -> Response:
         # Per tenant, so that one tenant's inputs cannot switch merging off for another.
         key = request.terms.flow.tenant + prompt_key(job)
         advice = self._advisor.advise(key, job, now_ms())
-        if advice is Advice.LOSING:
+        if advice is MergeDecision.LOSING:
             reply = await self._direct(request, body, ways, "losing")
         else:
-            job.short = advice is Advice.MERGE
+            job.short = advice is MergeDecision.MERGE
             reply = await self._queue(request, body, ways, form, job)
 
         def observe(whole: bool = True) -> None:

@@ -11,7 +11,7 @@ import msgspec
 import orjson
 from yarl import URL
 
-from gateway.batching.base import Job, Json
+from gateway.batching.base import BatchInput, Json
 from gateway.config import query
 from gateway.config.file import DEFAULT, Upstream
 from gateway.errors import Code, GatewayError
@@ -26,7 +26,7 @@ class Digest(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Route:
+class Target:
     """Where requests go, and the headers that could change their answers or who pays."""
 
     url: URL
@@ -61,7 +61,7 @@ def make_route(
     headers: Sequence[Header],
     own_credentials: Sequence[Header],
     fleet_key: bytes,
-) -> Route:
+) -> Target:
     """A held key replaces the caller's own, which goes to the default upstream only."""
     credentials = own_credentials if upstream.name == DEFAULT else ()
     if upstream.holds_key or upstream.name != DEFAULT:
@@ -74,11 +74,11 @@ def make_route(
     paying = [header for header in named if may_name_payer(header[0])], query.keys_in(target)
     identity = hashlib.blake2b(ascii((str(url), named)).encode(), key=fleet_key, person=b"route")
     payer = hashlib.blake2b(ascii(paying).encode(), key=fleet_key, person=b"payer")
-    return Route(url, sent, identity, payer)
+    return Target(url, sent, identity, payer)
 
 
 @dataclass(slots=True)
-class Terms:
+class TenantPolicy:
     """Whose a request is, and how long it may wait."""
 
     tenant: str
@@ -90,9 +90,9 @@ class Terms:
 
 @dataclass(slots=True)
 class Request:
-    terms: Terms
+    terms: TenantPolicy
     method: str
-    route: Route
+    route: Target
     # Per-request headers. They go upstream only when the request goes alone.
     noise: Sequence[Header]
     # The body as it came, and without its content encoding.
@@ -119,7 +119,7 @@ class Stream(Protocol):
     def close(self) -> None: ...
 
 
-class Reply(msgspec.Struct, array_like=True):
+class Response(msgspec.Struct, array_like=True):
     """Crosses Redis when another replica led the batch, so add fields only at the end."""
 
     status: int
@@ -147,7 +147,7 @@ class Reply(msgspec.Struct, array_like=True):
     sample: Any = None
 
     @classmethod
-    def of(cls, error: GatewayError) -> "Reply":
+    def of(cls, error: GatewayError) -> "Response":
         return cls(error.status, error.advice, str(error).encode(), error=error.code.name)
 
     def as_error(self) -> GatewayError:
@@ -166,9 +166,9 @@ class Holder(Protocol):
 class Waiter(Entry):
     """A request from when it queues until it has its outcome. One with no job is a ticket."""
 
-    terms: Terms | None = None
+    terms: TenantPolicy | None = None
     request: Request | None = None
-    job: Job | None = None
+    job: BatchInput | None = None
     trace: str = ""
     # Gives a ticket its Grant, and others their Reply. A guest has none.
     outcome: "asyncio.Future[Any] | None" = field(default=None, repr=False)

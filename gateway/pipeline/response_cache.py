@@ -3,7 +3,7 @@
 from gateway.batching import raw_json
 from gateway.batching.base import Json, SplitError
 from gateway.batching.usage import zero_usage
-from gateway.pipeline.request import Reply
+from gateway.pipeline.request import Response
 from gateway.upstream.client import MAX_REPLY_BYTES
 from gateway.upstream.headers import inflate
 
@@ -27,7 +27,7 @@ def _has_server_tool(body: Json) -> bool:
     )
 
 
-def keepable(reply: Reply) -> Kept | None:
+def keepable(reply: Response) -> Kept | None:
     if reply.status != 200 or reply.mode != "direct":
         return None
     try:
@@ -43,8 +43,8 @@ def keepable(reply: Reply) -> Kept | None:
     return raw_json.members(fields), prefix, counts
 
 
-def replayed(kept: Kept) -> Reply:
+def replayed(kept: Kept) -> Response:
     fields, prefix, counts = kept
     body = b"{%s%s%s}" % (fields[1:], raw_json.id_member(prefix), raw_json.encoded_members(counts))
     headers = [("Content-Type", "application/json")]
-    return Reply(200, headers, body, mode="cache", reason="cached", input_tokens=0)
+    return Response(200, headers, body, mode="cache", reason="cached", input_tokens=0)

@@ -6,14 +6,14 @@ from fnmatch import fnmatchcase
 
 from gateway.batching.base import Json
 from gateway.config.file import DEFAULT, Config
-from gateway.pipeline.planner import Service
+from gateway.pipeline.planner import Planner
 
 _LONGEST_MODEL = 256
 _MODEL = re.compile(rb'"model"\s*:\s*"([^"\\]{1,256})"')
 
 
 class Router:
-    def __init__(self, config: Config, services: dict[str, Service]) -> None:
+    def __init__(self, config: Config, services: dict[str, Planner]) -> None:
         self.services = services
         self.by_model = [
             (pattern, services[name])
@@ -21,7 +21,7 @@ class Router:
             for pattern in upstream.models
         ]
 
-    def service_for(self, model: str) -> Service:
+    def service_for(self, model: str) -> Planner:
         for pattern, service in self.by_model:
             if fnmatchcase(model, pattern):
                 return service

@@ -14,16 +14,16 @@ from gateway.clock import now_ms
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.call import Call
 from gateway.pipeline.faults import Failure
-from gateway.pipeline.groups import Family
+from gateway.pipeline.groups import MergeableGroup
 from gateway.pipeline.learned_limits import Evidence
 from gateway.pipeline.member import Member
-from gateway.pipeline.request import Reply, Waiter
+from gateway.pipeline.request import Response, Waiter
 from gateway.scheduling.adaptive.latency import Sample
-from gateway.scheduling.model import Grant
+from gateway.scheduling.model import Permit
 from gateway.upstream.faults import Fault
 
 if TYPE_CHECKING:
-    from gateway.pipeline.dispatcher import Outlet
+    from gateway.pipeline.dispatcher import Dispatcher
 
 log = structlog.get_logger()
 
@@ -49,14 +49,14 @@ async def _together(work: Iterable[Awaitable[Any]]) -> list[Any]:
 
 class Batch:
     def __init__(
-        self, outlet: "Outlet", grant: Grant, family: Family, members: list[Member]
+        self, outlet: "Dispatcher", permit: Permit, family: MergeableGroup, members: list[Member]
     ) -> None:
-        self.outlet, self.grant, self.family, self.id = outlet, grant, family, grant.id
+        self.outlet, self.permit, self.family, self.id = outlet, permit, family, permit.id
         self.evidence = Evidence()
         self.sample: Sample | None = None
         self._members = {member.waiter: member for member in members}
         self._began_ms = now_ms()
-        self._reason = grant.reason
+        self._reason = permit.reason
         self._plain = family.lesson.plain
         self.task = asyncio.create_task(self._run())
         # Not a `finally`: a task can be cancelled before it starts.
@@ -75,10 +75,10 @@ class Batch:
 
     def leave_guest(self, entry_id: str) -> None:
         for waiter in self._members:
-            if waiter.guest and waiter.id == entry_id:
+            if waiter.remote and waiter.id == entry_id:
                 self.leave(waiter)
 
-    def answer(self, member: Member, reply: Reply, size: int) -> None:
+    def answer(self, member: Member, reply: Response, size: int) -> None:
         """`size` is that of the call. A member with a pipe stays open until its stream ends."""
         if member.done or member.status:
             if reply.stream:
@@ -95,7 +95,7 @@ class Batch:
         members = _open(self._members.values())
         if not members:
             return
-        failure = await Call(self, members, self.grant, plain=self._plain).make()
+        failure = await Call(self, members, self.permit, plain=self._plain).make()
         if failure:
             self._reason = "fallback"
             self.outlet.recorder.fell_back(failure)
@@ -109,8 +109,8 @@ class Batch:
             log.error("batch_failed", batch_id=self.id, exc_info=error)
         for waiter, member in self._members.items():
             # A guest of a replica that is stopping is resubmitted by its origin.
-            if not member.done and not (waiter.guest and task.cancelled()):
-                self.answer(member, Reply.of(GatewayError(Code.internal_error)), 1)
+            if not member.done and not (waiter.remote and task.cancelled()):
+                self.answer(member, Response.of(GatewayError(Code.internal_error)), 1)
             if waiter.batch is self:
                 waiter.batch = None
             # Leaves no cycle, so that bodies are freed now and not at the next collection.
@@ -125,20 +125,20 @@ class Batch:
         for member in members:
             member.task, member.mates = asyncio.current_task(), members
         try:
-            grant = await self.outlet.further_call(self.family, members)
+            permit = await self.outlet.further_call(self.family, members)
         except GatewayError as error:
             self._fail(members, error)
             return None
         try:
             if members := _open(members):
-                return await Call(self, members, grant, plain=self._plain).make()
+                return await Call(self, members, permit, plain=self._plain).make()
             return None
         finally:
-            self.outlet.scheduler.close(grant)
+            self.outlet.scheduler.close(permit)
 
     def _fail(self, members: Sequence[Member], error: GatewayError) -> None:
         for member in members:
-            self.answer(member, Reply.of(error), len(members))
+            self.answer(member, Response.of(error), len(members))
 
     async def _mend(self, members: Sequence[Member], failure: Failure | None) -> None:
         members = _open(members)

@@ -4,7 +4,7 @@ from collections.abc import Sequence, Sized
 
 import msgspec
 
-from gateway.batching.base import Job
+from gateway.batching.base import BatchInput
 from gateway.batching.composite.budget import ITEM_FRAMING_TOKENS
 
 _BYTES_A_TOKEN = 4
@@ -15,7 +15,9 @@ def tokens_in(item: Sized) -> float:
     return len(item) if type(item) is list else len(item) / _BYTES_A_TOKEN
 
 
-def saved_by_composite(answered: Sequence[Job], body_bytes: int, billed: int | None) -> float:
+def saved_by_composite(
+    answered: Sequence[BatchInput], body_bytes: int, billed: int | None
+) -> float:
     """What the answered jobs would have cost alone, less what the call cost. It may be negative.
 
     The call's own ratio of billed input tokens to bytes prices the prompts that were not sent.

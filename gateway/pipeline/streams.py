@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.request import Stream
-from gateway.upstream.client import Answer
+from gateway.upstream.client import UpstreamResponse
 from gateway.upstream.meter import Meter
 
 # How far a reader may fall behind a shared stream before it is cut off.
@@ -16,8 +16,8 @@ MAX_BEHIND_BYTES = 4 * 2**20
 class Relay:
     """An upstream's own bytes, read only as fast as the caller takes them."""
 
-    def __init__(self, answer: Answer, closed: Callable[[Meter], None]) -> None:
-        self._answer: Answer | None = answer
+    def __init__(self, answer: UpstreamResponse, closed: Callable[[Meter], None]) -> None:
+        self._answer: UpstreamResponse | None = answer
         self._closed = closed
         self._meter = Meter(answer.headers.get("Content-Encoding", ""))
 

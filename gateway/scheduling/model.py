@@ -23,12 +23,12 @@ class Priority(IntEnum):
     LOW = 2
 
 
-class Flush(IntEnum):
+class FlushPolicy(IntEnum):
     # When full, or when the wait is up.
-    PLAIN = 0
+    FIXED = 0
     ADAPTIVE = 1
     # One request a call, unless a request limit is what holds them up.
-    RELUCTANT = 2
+    WHEN_PACED = 2
 
 
 class Limits(NamedTuple):
@@ -80,7 +80,7 @@ class Rules(NamedTuple):
     max_tokens: int
     # Charged once a call.
     base_tokens: int
-    flush: Flush
+    flush: FlushPolicy
     by_length: bool
     # The credential and model whose pauses and learned pace apply, in hex; "" for none.
     scope: str
@@ -89,7 +89,7 @@ class Rules(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Group:
+class BatchGroup:
     """The requests that may share a call."""
 
     # The merge key: 32 hex digits.
@@ -103,7 +103,7 @@ class Group:
 class Entry:
     """A request's place in the queue."""
 
-    group: Group
+    group: BatchGroup
     flow: Flow
     items: int
     tokens: int
@@ -115,15 +115,15 @@ class Entry:
     # Given by the Redis scheduler.
     id: str = ""
     # Its origin is another replica.
-    guest: bool = False
+    remote: bool = False
 
 
 @dataclass(slots=True, eq=False)
-class Grant:
+class Permit:
     """Leave to make one call. It holds a slot until released, and its members until closed."""
 
     id: str
-    group: Group
+    group: BatchGroup
     members: list[Entry]
     reason: str
     # It is not counted against the slots that every priority may use.
@@ -165,7 +165,7 @@ NO_FEEDBACK = Feedback()
 class LocalListener(Protocol):
     """How a scheduler reports. It is never called from within a call to the scheduler."""
 
-    def granted(self, grant: Grant) -> None:
+    def granted(self, permit: Permit) -> None:
         """This replica leads the batch, and is the origin of at least one member."""
 
     def expired(self, entry: Entry) -> None:
@@ -181,7 +181,7 @@ class Listener(LocalListener, Protocol):
     def lost(self, entry: Entry) -> None:
         """The scheduler no longer has it. It may or may not have been sent."""
 
-    def left(self, grant_id: str, entry_id: str) -> None:
+    def left(self, permit_id: str, entry_id: str) -> None:
         """The caller of a guest has hung up."""
 
 
@@ -209,11 +209,11 @@ class Scheduler(Protocol):
     def drain(self) -> None:
         """Stop waiting for company, and lead others' requests only where nobody else can."""
 
-    def release(self, grant: Grant, feedback: Feedback = NO_FEEDBACK) -> None:
+    def release(self, permit: Permit, feedback: Feedback = NO_FEEDBACK) -> None:
         """The call is over. Only the first release of a grant counts."""
 
-    def answer(self, guest: Entry, outcome: Any) -> None:
+    def answer(self, remote: Entry, outcome: Any) -> None:
         """Send a guest's outcome, which must survive MessagePack, to its origin."""
 
-    def close(self, grant: Grant) -> None:
+    def close(self, permit: Permit) -> None:
         """Release it, and forget its members: each has been answered or has left."""

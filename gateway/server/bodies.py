@@ -8,8 +8,8 @@ from aiohttp.http import HttpProcessingError
 
 from gateway.config.settings import MB
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.admission import Room
-from gateway.pipeline.request import Terms
+from gateway.pipeline.admission import AdmissionControl
+from gateway.pipeline.request import TenantPolicy
 from gateway.upstream.headers import inflate
 
 _CLIENT_SILENCE_S = 60
@@ -20,7 +20,9 @@ class Body:
 
     __slots__ = ("_held_bytes", "_http", "_most_bytes", "_room", "_terms")
 
-    def __init__(self, http: web.BaseRequest, terms: Terms, room: Room, most_bytes: int) -> None:
+    def __init__(
+        self, http: web.BaseRequest, terms: TenantPolicy, room: AdmissionControl, most_bytes: int
+    ) -> None:
         self._http, self._terms, self._room, self._most_bytes = http, terms, room, most_bytes
         self._held_bytes = 0
 

@@ -17,8 +17,8 @@ from gateway.config.file import Config, Tenant, Upstream
 from gateway.config.settings import Settings
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.groups import remember
-from gateway.pipeline.planner import Ways
-from gateway.pipeline.request import Route, Terms, make_route
+from gateway.pipeline.planner import BatchingOptions
+from gateway.pipeline.request import Target, TenantPolicy, make_route
 from gateway.scheduling.model import Flow, Priority, spacing_ms
 from gateway.server.access import Keyring, bare_key, may_use_held_key
 from gateway.upstream.headers import (
@@ -54,8 +54,8 @@ class _Role(Enum):
 
 @dataclass(slots=True)
 class Caller:
-    terms: Terms
-    ways: Ways
+    terms: TenantPolicy
+    ways: BatchingOptions
     target: str
     headers: list[Header]
     credentials: list[Header]
@@ -63,7 +63,7 @@ class Caller:
     upstreams: tuple[str, ...] | None
     # Why it may not use a key that the gateway holds, if it may not.
     refusal: str
-    routes: dict[str, Route] = field(default_factory=dict)
+    routes: dict[str, Target] = field(default_factory=dict)
 
 
 class Callers:
@@ -100,7 +100,7 @@ class Callers:
                 remember(self._known, signature, caller)
         return caller, noise
 
-    def route(self, caller: Caller, upstream: Upstream) -> Route:
+    def route(self, caller: Caller, upstream: Upstream) -> Target:
         """Raises GatewayError if this caller may not go there."""
         route = caller.routes.get(upstream.name)
         if route:
@@ -179,7 +179,7 @@ class Callers:
     def _digest(self, text: str) -> str:
         return hashlib.blake2b(text.encode(), key=self._fleet_key, digest_size=8).hexdigest()
 
-    def _terms(self, name: str, policy: Tenant, options: dict[str, str]) -> Terms:
+    def _terms(self, name: str, policy: Tenant, options: dict[str, str]) -> TenantPolicy:
         settings = self._settings
         asked = _choice("Priority", options, ("high", "normal", "low")) or "normal"
         priority = max(Priority[asked.upper()], Priority[policy.max_priority.upper()])
@@ -190,7 +190,7 @@ class Callers:
                 "X-Batchgate-Queue-Timeout-Ms must be a whole number of milliseconds.",
             )
         quota = spacing_ms(policy.rpm, margin=1), spacing_ms(policy.tpm, margin=1)
-        return Terms(
+        return TenantPolicy(
             name,
             Flow(f"{priority:d}{self._digest(name)}", policy.weight, *quota),
             min(int(timeout), settings.queue_timeout_ms),
@@ -198,15 +198,19 @@ class Callers:
             policy.isolate,
         )
 
-    def _ways(self, method: str, path: str, policy: Tenant, options: dict[str, str]) -> Ways:
+    def _ways(
+        self, method: str, path: str, policy: Tenant, options: dict[str, str]
+    ) -> BatchingOptions:
         mode = _choice("Mode", options, ("direct", "composite"))
         if method != "POST":
-            return Ways()
+            return BatchingOptions()
         composing = policy.composite or self._settings.composite
         if composing != "off" and mode == "composite":
             composing = "always"
         composing = "off" if composing == "request" else composing
-        return Ways(native_format(path), composite_format(path), composing, mode == "direct")
+        return BatchingOptions(
+            native_format(path), composite_format(path), composing, mode == "direct"
+        )
 
 
 def _choice(header: str, options: dict[str, str], choices: tuple[str, ...]) -> str:

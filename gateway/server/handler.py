@@ -10,10 +10,10 @@ from gateway.clock import now_ms
 from gateway.config.file import DEFAULT, Config
 from gateway.config.settings import MB, Settings
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.admission import Room
+from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.direct import pass_through
-from gateway.pipeline.planner import Service
-from gateway.pipeline.request import Reply, Request
+from gateway.pipeline.planner import Planner
+from gateway.pipeline.request import Request, Response
 from gateway.pipeline.routing import Router
 from gateway.server import respond, websocket
 from gateway.server.bodies import Body
@@ -36,10 +36,10 @@ class Exchange:
         self.caller: Caller | None = None
         self.body: Body | None = None
         self.place: Place | None = None
-        self.service: Service | None = None
-        self.reply: Reply | None = None
+        self.service: Planner | None = None
+        self.reply: Response | None = None
 
-    def use(self, service: Service | None) -> None:
+    def use(self, service: Planner | None) -> None:
         if self.service:
             self.service.open -= 1
             if not (self.reply and self.reply.mode == "cache"):
@@ -61,7 +61,7 @@ class Exchange:
 
 
 class Handler:
-    def __init__(self, settings: Settings, room: Room, recorder: Recorder) -> None:
+    def __init__(self, settings: Settings, room: AdmissionControl, recorder: Recorder) -> None:
         self._settings, self._room, self._recorder = settings, room, recorder
         self._most_bytes = int(settings.max_body_mb * MB)
         self._sessions = Sessions()
@@ -69,7 +69,7 @@ class Handler:
         # Requests being handled, and how many there have been.
         self.open = self.begun = 0
 
-    def configure(self, config: Config, services: dict[str, Service]) -> None:
+    def configure(self, config: Config, services: dict[str, Planner]) -> None:
         """Before the first request, and whenever the config file has changed."""
         self._callers, self._router = Callers(self._settings, config), Router(config, services)
 
@@ -82,13 +82,13 @@ class Handler:
             try:
                 outcome = await self._answer(http, exchange)
             except GatewayError as error:
-                outcome = Reply.of(error)
+                outcome = Response.of(error)
             except web.HTTPException:
                 raise
             except Exception:
                 log.exception("request_failed", request_id=request_id(http))
-                outcome = Reply.of(GatewayError(Code.internal_error))
-            if not isinstance(outcome, Reply):
+                outcome = Response.of(GatewayError(Code.internal_error))
+            if not isinstance(outcome, Response):
                 return outcome
             exchange.reply = outcome
             if outcome.stream or exchange.place:
@@ -101,7 +101,7 @@ class Handler:
 
     async def _answer(
         self, http: web.BaseRequest, exchange: Exchange
-    ) -> Reply | web.StreamResponse:
+    ) -> Response | web.StreamResponse:
         headers, target, upgrade = http.headers, http.raw_path, websocket.is_upgrade(http)
         if not target.startswith("/"):
             # The absolute form names a host, which is not the caller's to choose.
@@ -109,7 +109,7 @@ class Handler:
         caller, noise = self._callers.identify(http.method, target, headers, websocket=upgrade)
         exchange.caller = caller
         if upgrade:
-            exchange.reply = Reply(101, mode="tunnel")
+            exchange.reply = Response(101, mode="tunnel")
             service = self._router.service_for(http.query.get("model", ""))
             request = self._request(http, exchange, caller, noise, service)
             return await websocket.tunnel(http, request, service.outlet.client, self._most_bytes)
@@ -144,7 +144,7 @@ class Handler:
         exchange: Exchange,
         caller: Caller,
         noise: list[Header],
-        service: Service,
+        service: Planner,
     ) -> Request:
         route = self._callers.route(caller, service.outlet.upstream)
         exchange.use(service)
@@ -155,14 +155,14 @@ class Handler:
         self,
         exchange: Exchange,
         caller: Caller,
-        first: Service,
+        first: Planner,
         request: Request,
         fields: Json | None,
-    ) -> Reply:
+    ) -> Response:
         try:
             reply = await first.answer(request, fields, caller.ways)
         except GatewayError as error:
-            reply = Reply.of(error)
+            reply = Response.of(error)
         second = self._router.services.get(first.outlet.upstream.fallback or "")
         if not second or reply.status not in (502, 503) or reply.error == Code.queue_timeout.name:
             return reply
@@ -179,7 +179,7 @@ class Handler:
         return reply
 
     async def _respond_here(
-        self, http: web.BaseRequest, exchange: Exchange, reply: Reply
+        self, http: web.BaseRequest, exchange: Exchange, reply: Response
     ) -> web.StreamResponse:
         """For a reply that must be written before the request lets go of what it holds."""
         # Holding a refusal back would defeat the bound that it keeps.

@@ -9,12 +9,12 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from gateway.errors import GatewayError
-from gateway.pipeline.request import Reply
+from gateway.pipeline.request import Response
 
 log = structlog.get_logger()
 
 
-def _headers(reply: Reply) -> CIMultiDict[str]:
+def _headers(reply: Response) -> CIMultiDict[str]:
     headers = CIMultiDict(reply.headers)
     # Set, not added: the upstream may be another gateway.
     if reply.reason:
@@ -27,19 +27,19 @@ def _headers(reply: Reply) -> CIMultiDict[str]:
     return headers
 
 
-def whole_response(reply: Reply, path: str) -> web.Response:
+def whole_response(reply: Response, path: str) -> web.Response:
     if reply.error:
         error = reply.as_error()
         reply.headers, reply.body = error.headers, error.body(path.partition("?")[0])
     return web.Response(status=reply.status, body=reply.body, headers=_headers(reply))
 
 
-def streamed_response(reply: Reply) -> web.StreamResponse:
+def streamed_response(reply: Response) -> web.StreamResponse:
     return web.StreamResponse(status=reply.status, headers=_headers(reply))
 
 
 async def relay(
-    http: web.BaseRequest, response: web.StreamResponse, reply: Reply, stall_s: float
+    http: web.BaseRequest, response: web.StreamResponse, reply: Response, stall_s: float
 ) -> None:
     """Each chunk goes out as it comes, and the next is not read until the client has room."""
     if http.version < (1, 1) and response.content_length is None:

@@ -3,7 +3,7 @@
 import asyncio
 
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.request import Reply, Stream, Terms
+from gateway.pipeline.request import Response, Stream, TenantPolicy
 from gateway.pipeline.streams import MAX_BEHIND_BYTES
 
 
@@ -18,7 +18,7 @@ class Place:
             self._turn.set()
         self._line[self] = None
 
-    async def wait(self, reply: Reply) -> None:
+    async def wait(self, reply: Response) -> None:
         """Until all before it are answered."""
         if reply.stream and not self._turn.is_set():
             # Left unread, the stream would keep a slot that an earlier request may be waiting for.
@@ -37,7 +37,7 @@ class Sessions:
     def __init__(self) -> None:
         self.lines: dict[tuple[str, str], dict[Place, None]] = {}
 
-    def join(self, terms: Terms, session: str) -> Place:
+    def join(self, terms: TenantPolicy, session: str) -> Place:
         name = terms.tenant, session
         if len(self.lines.get(name, ())) >= terms.max_queued:
             raise GatewayError(Code.queue_full, "Too many requests of this session are open.")

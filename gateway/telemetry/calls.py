@@ -9,7 +9,7 @@ from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.errors import GatewayError
 from gateway.pipeline.member import Member
-from gateway.pipeline.request import Reply, Request
+from gateway.pipeline.request import Request, Response
 from gateway.pipeline.savings import saved_by_composite
 from gateway.telemetry import metrics as names
 from gateway.telemetry.recorder import LEFT, Recorder
@@ -19,7 +19,7 @@ from gateway.upstream.client import join_url
 from gateway.upstream.headers import Header
 
 if TYPE_CHECKING:
-    from gateway.pipeline.groups import Family
+    from gateway.pipeline.groups import MergeableGroup
 
 log = structlog.get_logger()
 
@@ -44,7 +44,9 @@ class Calls:
         self.peer = _PROVIDERS.get(kind, kind), url.host or "", url.port or 0
         self.in_flight = recorder.metrics.in_flight[upstream.name]
 
-    def of_batch(self, batch_id: str, family: "Family", members: Sequence[Member]) -> "CallRecord":
+    def of_batch(
+        self, batch_id: str, family: "MergeableGroup", members: Sequence[Member]
+    ) -> "CallRecord":
         record = CallRecord(self, batch_id, family.route.url.raw_path, family.model, members)
         if len(members) > 1:
             record.mode = family.form.mode
@@ -52,7 +54,7 @@ class Calls:
             record.trace(self.recorder, [member.waiter.trace for member in members])
         return record
 
-    def of_request(self, reply: Reply, request: Request) -> "CallRecord":
+    def of_request(self, reply: Response, request: Request) -> "CallRecord":
         path = request.route.url.raw_path if request.method == "POST" else ""
         record = CallRecord(self, reply.batch_id, path, request.model, ())
         record.put_off = reply.reason == "warm"

@@ -10,9 +10,9 @@ from aiohttp import web
 
 from gateway.clock import now_ms
 from gateway.errors import Code
-from gateway.pipeline.diagnostics import Apart
+from gateway.pipeline.diagnostics import Diagnostics
 from gateway.pipeline.faults import Failure
-from gateway.pipeline.request import Reply
+from gateway.pipeline.request import Response
 from gateway.pipeline.savings import tokens_in
 from gateway.telemetry.metrics import PRIORITIES, Metrics
 from gateway.telemetry.traces import Tracer
@@ -26,7 +26,7 @@ log = structlog.get_logger()
 # The status, by nginx's custom, when the caller left before there was a reply.
 LEFT = 499
 
-_NO_REPLY = Reply(LEFT)
+_NO_REPLY = Response(LEFT)
 _NO_TENANT = "(unknown)"
 _REFUSALS = {code.name for code in Code if code.status < 500 or code is Code.queue_timeout}
 _SANE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
@@ -46,7 +46,7 @@ def request_id(http: web.BaseRequest) -> str:
 
 class Recorder:
     def __init__(self, *, debug: bool = False) -> None:
-        self.metrics, self.apart, self.debug = Metrics(), Apart(), debug
+        self.metrics, self.apart, self.debug = Metrics(), Diagnostics(), debug
         self.tracer: Tracer | None = None
 
     def request_ended(self, http: web.BaseRequest, exchange: "Exchange") -> None:
@@ -70,7 +70,7 @@ class Recorder:
         if exchange.span or self.debug:
             self._describe(http, exchange, reply, mode, took_ms)
 
-    def _unanswered(self, exchange: "Exchange", reply: Reply, took_ms: float) -> None:
+    def _unanswered(self, exchange: "Exchange", reply: Response, took_ms: float) -> None:
         terms = exchange.caller.terms if exchange.caller else None
         if reply.error in _REFUSALS:
             self.metrics.rejections[terms.tenant if terms else _NO_TENANT, reply.error].value += 1
@@ -80,7 +80,12 @@ class Recorder:
             self.metrics.queue_wait[PRIORITIES[terms.flow.priority]].add(waited_ms / 1000)
 
     def _describe(
-        self, http: web.BaseRequest, exchange: "Exchange", reply: Reply, mode: str, took_ms: float
+        self,
+        http: web.BaseRequest,
+        exchange: "Exchange",
+        reply: Response,
+        mode: str,
+        took_ms: float,
     ) -> None:
         span = exchange.span
         if not (self.debug or (span and span.sampled)):

@@ -69,7 +69,7 @@ def _retrieve(closed: "asyncio.Future[None]") -> None:
         closed.exception()
 
 
-class Answer:
+class UpstreamResponse:
     """An upstream's reply whose body may still be arriving. Whoever holds it must close it."""
 
     __slots__ = ("_closed", "_protocol", "_response", "headers", "status")
@@ -182,7 +182,7 @@ class Client:
 
     async def send(
         self, method: str, url: URL, headers: Sequence[Header], body: Body, *, repeat: bool = False
-    ) -> Answer:
+    ) -> UpstreamResponse:
         """Returns once the reply's head has come. Raises GatewayError.
 
         With `repeat`, a call whose connection is lost before any reply is sent once more, on a
@@ -213,11 +213,11 @@ class Client:
         url: URL,
         headers: Sequence[Header],
         body: Body,
-    ) -> Answer:
+    ) -> UpstreamResponse:
         if isinstance(body, bytes) and len(body) > _CHUNK_BYTES:
             headers, body = [*headers, ("Content-Length", str(len(body)))], _in_chunks(body)
         if body is None or isinstance(body, bytes):
-            return Answer(
+            return UpstreamResponse(
                 await session.request(
                     method, url, headers=headers, data=body, allow_redirects=False
                 )
@@ -227,7 +227,7 @@ class Client:
         async with asyncio.timeout(None) as stall:
             upload = _Upload(body, stall, self._silence_s)
             try:
-                return Answer(
+                return UpstreamResponse(
                     await session.request(
                         method, url, headers=headers, data=upload.chunks(), allow_redirects=False
                     )

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from gateway.batching.embeddings import Embeddings
-from gateway.pipeline.learned_limits import Evidence, Lesson, Size
+from gateway.pipeline.learned_limits import Evidence, LearnedLimits, Size
 from gateway.scheduling.adaptive.controller import Controller
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.upstream import refusal, vector_of
@@ -187,7 +187,7 @@ async def test_a_passing_outage_teaches_nothing(launch, upstream):
 
 
 def test_what_a_500_teaches_is_soon_tried_again_but_ever_less_often():
-    lesson, now_ms, memories_s = Lesson(Controller(8, 20)), 0, []
+    lesson, now_ms, memories_s = LearnedLimits(Controller(8, 20)), 0, []
     for _ in range(5):
         evidence = Evidence(accepted=[Size(1, 1)])
         for items in (4, 2):

@@ -1,13 +1,13 @@
 import pytest
 
 from gateway.pipeline.pacing import pace_after_429, reported_pace
-from gateway.scheduling.model import Grant, Limits, Pace, spacing_ms
+from gateway.scheduling.model import Limits, Pace, Permit, spacing_ms
 
 HEADERS = {"x-ratelimit-limit-requests": "600", "x-ratelimit-limit-tokens": "60000"}
 
 
 def refused(recent_calls, recent_ms, learned_ms=0):
-    return Grant("", None, [], "", False, 0, 0, learned_ms, learned_ms, recent_calls, recent_ms)
+    return Permit("", None, [], "", False, 0, 0, learned_ms, learned_ms, recent_calls, recent_ms)
 
 
 def test_headers_set_the_pace_only_where_the_operator_has_not():

@@ -13,9 +13,9 @@ from gateway.clock import now_ms
 from gateway.config.redis_url import parse_redis_url
 from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.local.scheduler import LocalScheduler
-from gateway.scheduling.model import Entry, Flow, Flush, Group, Limits, Rules, Tuning
+from gateway.scheduling.model import BatchGroup, Entry, Flow, FlushPolicy, Limits, Rules, Tuning
 from gateway.scheduling.redis.link import LinkError
-from gateway.scheduling.redis.scheduler import FleetScheduler
+from gateway.scheduling.redis.scheduler import RedisScheduler
 from gateway.scheduling.redis.session import key_prefix
 from tests.support.waiting import until
 
@@ -41,7 +41,7 @@ def group(
     *,
     tokens=10**6,
     base_tokens=0,
-    flush=Flush.PLAIN,
+    flush=FlushPolicy.FIXED,
     by_length=False,
     scope="",
     **tuning,
@@ -51,7 +51,7 @@ def group(
     rules = Rules(
         size, tokens, base_tokens, flush, by_length, scope, Tuning(size, wait_ms, **tuning)
     )
-    return Group(digest(str(next(_serial)), 16), rules, SECRET)
+    return BatchGroup(digest(str(next(_serial)), 16), rules, SECRET)
 
 
 def entry(key, terms=None, *, items=1, tokens=1, arrived_ms=None, urgent=False, shared=True):
@@ -68,17 +68,17 @@ class Peer:
     """A replica without HTTP. Like a real one, it resubmits what is lost."""
 
     def __init__(self, site, limits):
-        self.grants, self.unseen, self.granted_ms = [], deque(), {}
+        self.permits, self.unseen, self.granted_ms = [], deque(), {}
         self.expiries, self.losses, self.departures, self.answers = [], [], [], []
         if site.url:
-            self.scheduler = FleetScheduler(parse_redis_url(site.url), site.prefix, limits, self)
+            self.scheduler = RedisScheduler(parse_redis_url(site.url), site.prefix, limits, self)
         else:
             self.scheduler = LocalScheduler(Queue(limits), self)
 
-    def granted(self, grant):
-        self.grants.append(grant)
-        self.unseen.append(grant)
-        self.granted_ms[grant] = now_ms()
+    def granted(self, permit):
+        self.permits.append(permit)
+        self.unseen.append(permit)
+        self.granted_ms[permit] = now_ms()
 
     def expired(self, member):
         self.expiries.append(member)
@@ -90,8 +90,8 @@ class Peer:
         self.losses.append(member)
         self.scheduler.submit(member)
 
-    def left(self, grant_id, entry_id):
-        self.departures.append((grant_id, entry_id))
+    def left(self, permit_id, entry_id):
+        self.departures.append((permit_id, entry_id))
 
     def submit(self, *arguments, **details):
         member = entry(*arguments, **details)
@@ -131,17 +131,17 @@ class Peer:
         """The next grants, each finished before the one after is looked at."""
         served = []
         for _ in range(count):
-            served.append(grant := await self.next())
+            served.append(permit := await self.next())
             if feedback:
-                self.scheduler.release(grant, feedback(grant))
-            self.finish(grant)
+                self.scheduler.release(permit, feedback(permit))
+            self.finish(permit)
         return served
 
-    def finish(self, grant):
-        for member in grant.members:
-            if member.guest:
+    def finish(self, permit):
+        for member in permit.members:
+            if member.remote:
                 self.scheduler.answer(member, answer_to(member))
-        self.scheduler.close(grant)
+        self.scheduler.close(permit)
 
     async def reaches(self, state):
         await until(lambda: self.scheduler.state == state, 30)

@@ -14,11 +14,11 @@ from gateway.scheduling.adaptive.controller import Controller
 from gateway.scheduling.adaptive.latency import Sample
 from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.model import (
+    BatchGroup,
     Entry,
     Feedback,
     Flow,
-    Flush,
-    Group,
+    FlushPolicy,
     Limits,
     Rules,
     Tuning,
@@ -112,11 +112,11 @@ class Simulation:
         self._controllers = [
             Controller(gateway.max_size, gateway.max_wait_ms) for _ in range(gateway.replicas)
         ]
-        flush, tuning = Flush.PLAIN, Tuning(gateway.max_size, gateway.max_wait_ms)
+        flush, tuning = FlushPolicy.FIXED, Tuning(gateway.max_size, gateway.max_wait_ms)
         if gateway.adaptive:
-            flush, tuning = Flush.ADAPTIVE, self._controllers[0].tuning
+            flush, tuning = FlushPolicy.ADAPTIVE, self._controllers[0].tuning
         rules = Rules(gateway.max_size, 10**9, 0, flush, False, "ab", tuning)
-        self._groups = [Group(f"{key:032x}", rules) for key in range(gateway.keys)]
+        self._groups = [BatchGroup(f"{key:032x}", rules) for key in range(gateway.keys)]
         # Each request's origin, and what its caller does once it is answered.
         self._callers: dict[Entry, tuple[int, Callable | None]] = {}
         self._free_at_ms, self._admitted_ms = [], deque()
@@ -163,9 +163,9 @@ class Simulation:
                 replica = action(*arguments)
             else:
                 self._now_ms, replica = self._wake_ms, None
-            for grant in self._queue.cut(self._now_ms):
-                origins = [self._callers[entry][0] for entry in grant.members]
-                self._send(grant, replica if replica in origins else origins[0])
+            for permit in self._queue.cut(self._now_ms):
+                origins = [self._callers[entry][0] for entry in permit.members]
+                self._send(permit, replica if replica in origins else origins[0])
             # The event loop's timers count whole milliseconds.
             self._wake_ms = max(self._queue.wake_at_ms(), self._now_ms) + 0.5
         assert not self._callers, "requests were left unanswered"
@@ -191,43 +191,43 @@ class Simulation:
         admitted_ms.append(at_ms)
         return True
 
-    def _send(self, grant, leader):
-        upstream, items = self.upstream, len(grant.members)
+    def _send(self, permit, leader):
+        upstream, items = self.upstream, len(permit.members)
         at_ms = self._now_ms + self._rng.uniform(*HOP_MS)
         refused = not self._admits(at_ms)
         self._outcome.calls.append(Call(self._now_ms, items, refused))
         if refused:
-            self._at(at_ms + self._rng.uniform(*HOP_MS), self._refused, grant, leader)
+            self._at(at_ms + self._rng.uniform(*HOP_MS), self._refused, permit, leader)
             return
         while 0 < upstream.workers <= len(self._free_at_ms):
             at_ms = max(at_ms, heapq.heappop(self._free_at_ms))
-        at_ms += upstream.work_ms(sum(member.tokens for member in grant.members), self._rng)
+        at_ms += upstream.work_ms(sum(member.tokens for member in permit.members), self._rng)
         if upstream.workers:
             heapq.heappush(self._free_at_ms, at_ms)
         at_ms, self._stall_ms = at_ms + self._rng.uniform(*HOP_MS) + self._stall_ms, 0
-        self._at(at_ms, self._answered, grant, leader, self._now_ms)
+        self._at(at_ms, self._answered, permit, leader, self._now_ms)
 
     def _headers(self):
         rpm = 60 * self.upstream.calls_per_s * self.upstream.reports_limit
         return {"x-ratelimit-limit-requests": str(rpm)} if rpm else {}
 
-    def _refused(self, grant, leader):
-        pace = pace_after_429(self._headers(), 1000, grant, self._limits)
-        self._queue.release(grant, Feedback(pace=pace), self._now_ms)
-        for entry in grant.members:
+    def _refused(self, permit, leader):
+        pace = pace_after_429(self._headers(), 1000, permit, self._limits)
+        self._queue.release(permit, Feedback(pace=pace), self._now_ms)
+        for entry in permit.members:
             self._queue.add(entry, self._now_ms)
         return leader
 
-    def _answered(self, grant, leader, began_ms):
-        items, feedback = len(grant.members), Feedback()
+    def _answered(self, permit, leader, began_ms):
+        items, feedback = len(permit.members), Feedback()
         if self._gateway.adaptive:
-            sample = Sample.of(grant, items, self._now_ms - began_ms)
-            for origin in {self._callers[entry][0] for entry in grant.members}:
+            sample = Sample.of(permit, items, self._now_ms - began_ms)
+            for origin in {self._callers[entry][0] for entry in permit.members}:
                 self._controllers[origin].observe(sample, self._now_ms)
             feedback = Feedback(answered=items, tuning=self._controllers[leader].tuning)
         feedback = feedback._replace(pace=reported_pace(self._headers(), self._limits))
-        self._queue.release(grant, feedback, self._now_ms)
-        for entry in grant.members:
+        self._queue.release(permit, feedback, self._now_ms)
+        for entry in permit.members:
             origin, then = self._callers.pop(entry)
             self._outcome.answers.append((entry.arrived_ms, self._now_ms - entry.arrived_ms))
             if then:

@@ -3,7 +3,7 @@
 import pytest
 
 from gateway.clock import now_ms
-from gateway.scheduling.model import Feedback, Flush, Limits, Tuning
+from gateway.scheduling.model import Feedback, FlushPolicy, Limits, Tuning
 from tests.scheduling.peers import HIGH, NEVER_MS, flow, group
 from tests.support.waiting import until
 
@@ -13,8 +13,8 @@ async def test_flush_on_items_counts_items_not_requests(site):
     first = peer.submit_many(2, key, items=2)
     assert await peer.has_nothing()
     last = peer.submit(key)
-    grant = await peer.next()
-    assert (grant.members, grant.reason, grant.group) == ([*first, last], "full", key)
+    permit = await peer.next()
+    assert (permit.members, permit.reason, permit.group) == ([*first, last], "full", key)
 
 
 async def test_flush_on_tokens_stays_under_the_cap(site):
@@ -22,16 +22,16 @@ async def test_flush_on_tokens_stays_under_the_cap(site):
     first = peer.submit_many(2, key, tokens=40)
     assert await peer.has_nothing()
     peer.submit(key, tokens=40)
-    grant = await peer.next()
-    assert (grant.members, grant.reason, grant.backlog) == (first, "full", 1)
+    permit = await peer.next()
+    assert (permit.members, permit.reason, permit.backlog) == (first, "full", 1)
 
 
 async def test_flush_on_wait(site):
     peer = await site.join()
     members = peer.submit_many(2, group(10, 40))
-    grant = await peer.next()
-    assert (grant.members, grant.reason) == (members, "waited")
-    assert peer.granted_ms[grant] - members[0].arrived_ms >= 38
+    permit = await peer.next()
+    assert (permit.members, permit.reason) == (members, "waited")
+    assert peer.granted_ms[permit] - members[0].arrived_ms >= 38
 
 
 async def test_the_wait_counts_from_the_oldest_which_goes_first(site):
@@ -47,21 +47,21 @@ async def test_a_high_request_goes_at_once_and_takes_the_others_along(site):
     waiting = peer.submit(key)
     assert await peer.has_nothing()
     high = peer.submit(key, flow("b", HIGH), urgent=True)
-    grant = await peer.next()
-    assert (grant.members, grant.reason, grant.high) == ([high, waiting], "priority", True)
+    permit = await peer.next()
+    assert (permit.members, permit.reason, permit.high) == ([high, waiting], "priority", True)
 
 
 async def test_merge_keys_never_mix(site):
     peer, one, other = await site.join(), group(2, NEVER_MS), group(2, NEVER_MS)
     members = [peer.submit(key) for key in (one, other, one, other)]
-    batches = {grant.group: grant.members for grant in await peer.serve(2)}
+    batches = {permit.group: permit.members for permit in await peer.serve(2)}
     assert batches == {one: members[::2], other: members[1::2]}
 
 
 async def test_leftovers_wait_for_their_own_company(site):
     peer, key = await site.join(), group(3, NEVER_MS)
     members = peer.submit_many(7, key)
-    assert [grant.members for grant in await peer.serve(2)] == [members[:3], members[3:6]]
+    assert [permit.members for permit in await peer.serve(2)] == [members[:3], members[3:6]]
     assert await peer.has_nothing()
     members += peer.submit_many(2, key)
     assert (await peer.next()).members == members[6:]
@@ -70,19 +70,22 @@ async def test_leftovers_wait_for_their_own_company(site):
 async def test_a_request_over_the_caps_goes_alone(site):
     peer, key = await site.join(), group(4, tokens=10)
     members = [peer.submit(key), peer.submit(key, items=9, tokens=2**40), peer.submit(key)]
-    assert [grant.members for grant in await peer.serve(3)] == [[member] for member in members]
+    assert [permit.members for permit in await peer.serve(3)] == [[member] for member in members]
 
 
 async def test_a_lone_caller_never_waits(site):
-    peer, key = await site.join(), group(10, NEVER_MS, flush=Flush.ADAPTIVE, regroup_ms=NEVER_MS)
+    peer, key = (
+        await site.join(),
+        group(10, NEVER_MS, flush=FlushPolicy.ADAPTIVE, regroup_ms=NEVER_MS),
+    )
     for _ in range(3):
         member = peer.submit(key)
-        [grant] = await peer.serve(1, lambda _: Feedback(answered=1))
-        assert (grant.members, grant.reason, grant.overlap) == ([member], "idle", 0)
+        [permit] = await peer.serve(1, lambda _: Feedback(answered=1))
+        assert (permit.members, permit.reason, permit.overlap) == ([member], "idle", 0)
 
 
 async def test_requests_gather_behind_a_call_in_flight(site):
-    peer, key = await site.join(), group(10, NEVER_MS, flush=Flush.ADAPTIVE)
+    peer, key = await site.join(), group(10, NEVER_MS, flush=FlushPolicy.ADAPTIVE)
     peer.submit(key)
     running = await peer.next()
     members = peer.submit_many(3, key)
@@ -92,7 +95,10 @@ async def test_requests_gather_behind_a_call_in_flight(site):
 
 
 async def test_callers_just_answered_are_waited_for(site):
-    peer, key = await site.join(), group(10, NEVER_MS, flush=Flush.ADAPTIVE, regroup_ms=NEVER_MS)
+    peer, key = (
+        await site.join(),
+        group(10, NEVER_MS, flush=FlushPolicy.ADAPTIVE, regroup_ms=NEVER_MS),
+    )
     peer.submit_many(3, key)
     await peer.serve(1, lambda _: Feedback(answered=3))
     members = peer.submit_many(2, key)
@@ -104,8 +110,8 @@ async def test_callers_just_answered_are_waited_for(site):
 async def test_a_release_brings_the_next_tuning(site):
     peer = await site.join(slots=1)
     peer.submit_many(8, group(4))
-    grants = await peer.serve(3, lambda _: Feedback(tuning=Tuning(2, 0)))
-    assert [len(grant.members) for grant in grants] == [4, 2, 2]
+    permits = await peer.serve(3, lambda _: Feedback(tuning=Tuning(2, 0)))
+    assert [len(permit.members) for permit in permits] == [4, 2, 2]
 
 
 async def test_a_batch_is_cut_only_when_a_slot_is_free(site):
@@ -140,16 +146,18 @@ async def test_new_limits_apply_to_those_waiting(site):
 
 async def test_long_answers_go_one_by_one(site):
     peer = await site.join()
-    members = peer.submit_many(3, group(10, NEVER_MS, flush=Flush.RELUCTANT))
-    grants = await peer.serve(3)
-    assert [(grant.members, grant.reason) for grant in grants] == [([m], "long") for m in members]
+    members = peer.submit_many(3, group(10, NEVER_MS, flush=FlushPolicy.WHEN_PACED))
+    permits = await peer.serve(3)
+    assert [(permit.members, permit.reason) for permit in permits] == [
+        ([m], "long") for m in members
+    ]
 
 
 async def test_long_answers_merge_when_a_request_limit_holds_them_up(site):
     peer = await site.join(call_ms=400)
-    members = peer.submit_many(5, group(10, NEVER_MS, flush=Flush.RELUCTANT))
-    grant = await peer.next()
-    assert (grant.members, grant.reason, grant.call_ms) == (members, "paced", 400)
+    members = peer.submit_many(5, group(10, NEVER_MS, flush=FlushPolicy.WHEN_PACED))
+    permit = await peer.next()
+    assert (permit.members, permit.reason, permit.call_ms) == (members, "paced", 400)
 
 
 @pytest.mark.parametrize(
@@ -166,8 +174,8 @@ async def test_similar_lengths_go_together_at_a_cost_of_one_batch(site, lengths,
     peer, key = await site.join(slots=1), group(2, by_length=True)
     for length in lengths:
         peer.submit(key, tokens=length)
-    grants = await peer.serve(len(batches))
-    assert [[member.tokens for member in grant.members] for grant in grants] == batches
+    permits = await peer.serve(len(batches))
+    assert [[member.tokens for member in permit.members] for permit in permits] == batches
 
 
 async def test_an_urgent_request_is_not_passed_over_for_its_length(site):
@@ -200,8 +208,8 @@ async def test_expiry_is_reported_once_and_only_for_those_waiting(site):
     peer.scheduler.withdraw(gone)
     await until(lambda: fresh in peer.expiries)
     peer.finish(running)
-    grant = await peer.next()
-    assert (peer.expiries, grant.members, grant.backlog) == ([late, fresh], [kept], 0)
+    permit = await peer.next()
+    assert (peer.expiries, permit.members, permit.backlog) == ([late, fresh], [kept], 0)
 
 
 async def test_draining_ends_the_wait_for_company_but_not_for_a_slot(site):
@@ -209,11 +217,11 @@ async def test_draining_ends_the_wait_for_company_but_not_for_a_slot(site):
     members = peer.submit_many(2, key)
     await peer.settle()
     peer.scheduler.drain()
-    grant = await peer.next()
-    assert (grant.members, grant.reason) == (members, "hurried")
+    permit = await peer.next()
+    assert (permit.members, permit.reason) == (members, "hurried")
     later = peer.submit(key)
     assert await peer.has_nothing()
-    peer.finish(grant)
+    peer.finish(permit)
     assert (await peer.next()).members == [later]
 
 

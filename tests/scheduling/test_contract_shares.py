@@ -12,10 +12,10 @@ from tests.scheduling.peers import HIGH, LOW, NEVER_MS, NORMAL, flow, group
 SLACK_MS = 7
 
 
-def tokens_by_flow(grants):
+def tokens_by_flow(permits):
     totals = Counter()
-    for grant in grants:
-        for member in grant.members:
+    for permit in permits:
+        for member in permit.members:
             totals[member.flow] += member.tokens
     return totals
 
@@ -26,14 +26,14 @@ async def test_higher_priorities_go_first_and_each_tenant_oldest_first(site):
         peer.submit(group(), flow("a", priority), arrived_ms=now - age_ms)
         for priority, age_ms in ((LOW, 400), (NORMAL, 100), (NORMAL, 200), (HIGH, 0))
     )
-    assert [grant.members[0] for grant in await peer.serve(4)] == [high, old, young, low]
+    assert [permit.members[0] for permit in await peer.serve(4)] == [high, old, young, low]
 
 
 async def test_backlogged_lower_classes_keep_five_percent(site):
     peer, key = await site.join(slots=1), group()
     for priority in (HIGH, NORMAL, LOW):
         peer.submit_many(60, key, flow("a", priority))
-    served = Counter(grant.members[0].flow.priority for grant in await peer.serve(60))
+    served = Counter(permit.members[0].flow.priority for permit in await peer.serve(60))
     assert served == {HIGH: 54, NORMAL: 3, LOW: 3}
 
 
@@ -55,7 +55,7 @@ async def test_high_may_use_every_slot(site):
     peer = await site.join(slots=3, reserved=1)
     peer.submit_many(4, group(), flow("a", HIGH))
     await peer.settle()
-    assert len(peer.grants) == 3
+    assert len(peer.permits) == 3
 
 
 async def test_reserving_never_shuts_the_others_out(site):
@@ -82,8 +82,8 @@ async def test_shares_are_settled_on_real_usage(site):
     peer, wordy, honest = await site.join(slots=1), flow("a"), flow("b")
     for terms in (wordy, honest):
         peer.submit_many(30, group(), terms, tokens=10)
-    grants = await peer.serve(25, lambda _: Feedback({wordy.id: 40}))
-    assert tokens_by_flow(grants) == {wordy: 50, honest: 200}
+    permits = await peer.serve(25, lambda _: Feedback({wordy.id: 40}))
+    assert tokens_by_flow(permits) == {wordy: 50, honest: 200}
 
 
 async def test_idling_earns_nothing(site):
@@ -98,8 +98,8 @@ async def test_idling_earns_nothing(site):
 async def test_calls_are_evenly_spaced_with_no_burst(site):
     peer = await site.join(call_ms=25)
     began_ms = peer.submit_many(5, group())[0].arrived_ms
-    for index, grant in enumerate(await peer.serve(5)):
-        assert peer.granted_ms[grant] - began_ms >= index * 25 - SLACK_MS
+    for index, permit in enumerate(await peer.serve(5)):
+        assert peer.granted_ms[permit] - began_ms >= index * 25 - SLACK_MS
 
 
 async def test_a_large_request_borrows_tokens_from_the_future(site):
@@ -141,10 +141,10 @@ async def test_a_tenant_resumes_when_its_quota_allows(site):
     members = peer.submit_many(53, group(100), flow(request_ms=20))
     served = []
     while len(served) < len(members):
-        [grant] = await peer.serve(1)
-        served += grant.members
+        [permit] = await peer.serve(1)
+        served += permit.members
     assert served == members
-    assert peer.granted_ms[grant] - members[0].arrived_ms >= 60 - SLACK_MS
+    assert peer.granted_ms[permit] - members[0].arrived_ms >= 60 - SLACK_MS
 
 
 async def test_a_pause_stops_its_scope_and_no_other(site):
@@ -154,7 +154,7 @@ async def test_a_pause_stops_its_scope_and_no_other(site):
     peer.submit(group(scope="model"), flow("b", HIGH), urgent=True)
     peer.submit(group(scope="model"))
     free = {peer.submit(group(scope="other")), peer.submit(group())}
-    assert {grant.members[0] for grant in await peer.serve(2)} == free
+    assert {permit.members[0] for permit in await peer.serve(2)} == free
     assert await peer.has_nothing()
 
 
@@ -165,9 +165,9 @@ async def test_requests_go_together_when_a_pause_ends(site):
     await peer.serve(1, lambda _: Feedback(pace=Pace(pause_ms=50)))
     later = peer.submit(key, arrived_ms=now_ms() + 20)
     peer.scheduler.submit(refused)
-    grant = await peer.next()
-    assert grant.members == [refused, later]
-    assert peer.granted_ms[grant] - began_ms >= 50 - SLACK_MS
+    permit = await peer.next()
+    assert permit.members == [refused, later]
+    assert peer.granted_ms[permit] - began_ms >= 50 - SLACK_MS
 
 
 async def test_a_learned_pace_spaces_the_calls_of_its_scope(site):
@@ -175,11 +175,11 @@ async def test_a_learned_pace_spaces_the_calls_of_its_scope(site):
     began_ms = peer.submit(key).arrived_ms
     await peer.serve(1, lambda _: Feedback(pace=Pace(call_ms=25)))
     peer.submit_many(3, key)
-    grants = await peer.serve(3)
-    assert [(grant.learned_ms, grant.recent_calls) for grant in grants] == [
+    permits = await peer.serve(3)
+    assert [(permit.learned_ms, permit.recent_calls) for permit in permits] == [
         (25, calls) for calls in (2, 3, 4)
     ]
-    assert peer.granted_ms[grants[-1]] - began_ms >= 75 - SLACK_MS
+    assert peer.granted_ms[permits[-1]] - began_ms >= 75 - SLACK_MS
 
 
 async def test_a_guessed_pace_fades(site):
@@ -222,5 +222,5 @@ async def test_far_more_tenants_than_fit_in_a_batch_take_turns_by_priority(site)
         peer.submit(key, flow(name, LOW))
         peer.submit(other, flow(f"o{name}", LOW))
     peer.finish(running)
-    served = [member.flow for grant in await peer.serve(12) for member in grant.members]
+    served = [member.flow for permit in await peer.serve(12) for member in permit.members]
     assert set(served[:24]) == set(served[24:]) == set(map(flow, tenants))

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gateway.scheduling.redis.encryption import seal, unseal
+from gateway.scheduling.redis.encryption import decrypt, encrypt
 from gateway.scheduling.redis.messages import Results, encode, results_label
 from tests.scheduling.peers import NEVER_MS, SECRET, answer_to, flow, group
 from tests.support.waiting import until
@@ -41,7 +41,7 @@ async def survives(site, damage):
     # Long enough for a sweep, which alone reads some of the keys.
     await asyncio.sleep(0.11)
     peer.finish(running)
-    served = [grant.members[0] for grant in await peer.serve(len(members))]
+    served = [permit.members[0] for permit in await peer.serve(len(members))]
     assert set(served) == set(members)
     assert await peer.has_nothing()
     for key in await site.keys():
@@ -117,19 +117,23 @@ async def test_a_payload_that_was_tampered_with_is_never_sent(damaged, change):
     leader, origin = await site.join(), await site.join()
     victim, intact = origin.submit_many(2, key)
     await origin.settle()
-    sealed, other = await site.command("HMGET", "payloads", victim.id, intact.id)
-    forged = {"flipped": sealed[:-1] + bytes([sealed[-1] ^ 1]), "swapped": other, "short": b"x"}
+    encrypted, other = await site.command("HMGET", "payloads", victim.id, intact.id)
+    forged = {
+        "flipped": encrypted[:-1] + bytes([encrypted[-1] ^ 1]),
+        "swapped": other,
+        "short": b"x",
+    }
     await site.command("HDEL", "payloads", victim.id)
     if change in forged:
         await site.command("HSET", "payloads", victim.id, forged[change])
     own = leader.submit(key)
-    [grant] = await leader.serve(1)
-    assert [member.payload for member in grant.members] == [own.payload, intact.payload]
+    [permit] = await leader.serve(1)
+    assert [member.payload for member in permit.members] == [own.payload, intact.payload]
     assert (await until(lambda: origin.losses), leader.scheduler.dropped) == ([victim], 1)
 
 
 def results(ids, outcomes, secret=SECRET):
-    return encode(Results(ids)), seal(secret, encode(outcomes), results_label(ids))
+    return encode(Results(ids)), encrypt(secret, encode(outcomes), results_label(ids))
 
 
 LETTERS = {
@@ -202,6 +206,6 @@ async def test_an_inbox_of_the_wrong_type_is_left_for_a_new_one(fleet):
 
 
 def test_a_seal_is_never_the_same_twice_and_opens_only_under_its_label():
-    one, other = (seal(SECRET, b"text", b"label") for _ in range(2))
+    one, other = (encrypt(SECRET, b"text", b"label") for _ in range(2))
     assert one != other
-    assert [unseal(SECRET, one, label) for label in (b"label", b"other")] == [b"text", None]
+    assert [decrypt(SECRET, one, label) for label in (b"label", b"other")] == [b"text", None]

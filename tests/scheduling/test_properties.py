@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from gateway.clock import now_ms
-from gateway.scheduling.model import Feedback, Flush, Pace, Tuning
+from gateway.scheduling.model import Feedback, FlushPolicy, Pace, Tuning
 from tests.scheduling.deployments import Sentinel
 from tests.scheduling.peers import HIGH, Peer, answer_to, flow, group
 from tests.support.waiting import until
@@ -35,15 +35,15 @@ class Player(Peer):
         if not holds:
             self.faults.append(what)
 
-    def granted(self, grant):
-        self.running.append(grant)
-        own = [member for member in grant.members if not member.guest]
-        self._expect(own and all(member.group is grant.group for member in own), "membership")
+    def granted(self, permit):
+        self.running.append(permit)
+        own = [member for member in permit.members if not member.remote]
+        self._expect(own and all(member.group is permit.group for member in own), "membership")
         for member in own:
             self._end(member)
-        sizes = [self.site.sizes[member.payload or member] for member in grant.members]
+        sizes = [self.site.sizes[member.payload or member] for member in permit.members]
         items, tokens = map(sum, zip(*sizes, strict=True))
-        rules = grant.group.rules
+        rules = permit.group.rules
         fits = items <= rules.max_items and tokens <= rules.max_tokens
         self._expect(fits or len(sizes) == 1, "caps")
         slots, reserved = self.limits[:2]
@@ -78,20 +78,20 @@ class Player(Peer):
             self.waiting[member := dice.choice(list(self.waiting))] = "overdue"
             self.scheduler.expire(member)
         elif move < 0.85 and self.running:
-            grant = dice.choice(self.running)
-            self.scheduler.release(grant, feedback(dice, grant))
+            permit = dice.choice(self.running)
+            self.scheduler.release(permit, feedback(dice, permit))
         elif move < 0.997 and self.running:
             self.finish(self.running.pop(dice.randrange(len(self.running))))
         elif move >= 0.997:
             self.scheduler.drain()
 
 
-def feedback(dice, grant):
-    used = {member.flow.id: dice.randint(0, 200) for member in grant.members}
+def feedback(dice, permit):
+    used = {member.flow.id: dice.randint(0, 200) for member in permit.members}
     tuning = Tuning(dice.randint(1, 9), 2, dice.randint(0, 2), dice.randint(0, 2), 1, 5)
     pace = Pace(dice.choice([0, 3]), dice.choice([0, 1]), dice.choice([0, 0.01]), True)
     maybe = [dice.choice([None, value]) for value in (used, tuning, pace)]
-    return Feedback(maybe[0], len(grant.members), *maybe[1:])
+    return Feedback(maybe[0], len(permit.members), *maybe[1:])
 
 
 def cast(dice):
@@ -101,7 +101,7 @@ def cast(dice):
             dice.choice([0, 2, 8]),
             tokens=dice.choice([50, 150, 10**6]),
             base_tokens=dice.choice([0, 7]),
-            flush=dice.choice(list(Flush)),
+            flush=dice.choice(list(FlushPolicy)),
             by_length=dice.random() < 0.5,
             scope=dice.choice(["", "one", "two"]),
         )
@@ -201,8 +201,8 @@ async def test_both_schedulers_cut_the_same_batches(open_site, single, seed):
             key, terms, arrived_ms = dice.choice(keys), dice.choice(flows), began_ms + place * 1000
             places[peer.submit(key, terms, arrived_ms=arrived_ms, **details)] = place
         while places:
-            [grant] = await peer.serve(1, lambda g: Feedback({g.members[0].flow.id: len(places)}))
-            cut.append(([places.pop(member) for member in grant.members], grant.reason))
+            [permit] = await peer.serve(1, lambda g: Feedback({g.members[0].flow.id: len(places)}))
+            cut.append(([places.pop(member) for member in permit.members], permit.reason))
         return cut
 
     assert await batches(open_site(single)) == await batches(open_site())

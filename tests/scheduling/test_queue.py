@@ -11,7 +11,15 @@ from hypothesis import strategies as st
 from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.local.ranking import Ranking
 from gateway.scheduling.local.state import FADE_MS, IDLE_MS, PACE_MEMORY_MS
-from gateway.scheduling.model import NO_FEEDBACK, Feedback, Flush, Grant, Limits, Pace, spacing_ms
+from gateway.scheduling.model import (
+    NO_FEEDBACK,
+    Feedback,
+    FlushPolicy,
+    Limits,
+    Pace,
+    Permit,
+    spacing_ms,
+)
 from tests.scheduling.peers import HIGH, NEVER_MS, entry, flow, group
 
 
@@ -27,14 +35,14 @@ class Clockwork:
             self.queue.add(member, self.now)
         return members
 
-    def release(self, grant, feedback=NO_FEEDBACK):
-        self.queue.release(grant, feedback, self.now)
+    def release(self, permit, feedback=NO_FEEDBACK):
+        self.queue.release(permit, feedback, self.now)
 
     def run(self, until_ms):
         """The moment of each cut up to then, with its grant."""
         cuts = []
         while True:
-            cuts += [(self.now, grant) for grant in self.queue.cut(self.now)]
+            cuts += [(self.now, permit) for permit in self.queue.cut(self.now)]
             wake_ms = self.queue.wake_at_ms()
             assert wake_ms > self.now, "it would spin"
             if wake_ms > until_ms:
@@ -93,9 +101,9 @@ def test_a_guessed_pace_fades_slowly_at_first():
     for tenth in range(1, 11):
         clock.run(tenth * FADE_MS / 10)
         clock.add(1, key)
-        [(_, grant)] = clock.run(clock.now)
-        clock.release(grant)
-        spacings_ms.append(grant.learned_ms)
+        [(_, permit)] = clock.run(clock.now)
+        clock.release(permit)
+        spacings_ms.append(permit.learned_ms)
     assert spacings_ms == sorted(spacings_ms, reverse=True)
     assert spacings_ms[2] > 97
     assert spacings_ms[-1] == pytest.approx(50)
@@ -103,7 +111,7 @@ def test_a_guessed_pace_fades_slowly_at_first():
 
 def test_a_stuck_call_holds_the_next_batch_only_so_long():
     clock = Clockwork()
-    key = group(10, 20, flush=Flush.ADAPTIVE, open_calls=1, patience_ms=500)
+    key = group(10, 20, flush=FlushPolicy.ADAPTIVE, open_calls=1, patience_ms=500)
     clock.add(1, key)
     assert clock.moments(10) == [0]
     clock.add(1, key)
@@ -134,7 +142,7 @@ def test_alone_it_shares_out_tenant_quotas_too():
 
 
 def test_an_adopted_call_holds_a_slot():
-    clock, running = Clockwork(slots=1), Grant("1", group(), [], "idle", False, 0, 0, 0, 0, 0, 0)
+    clock, running = Clockwork(slots=1), Permit("1", group(), [], "idle", False, 0, 0, 0, 0, 0, 0)
     clock.queue.adopt(running)
     clock.add(1, group())
     assert clock.moments(50) == []
@@ -147,7 +155,7 @@ def test_many_merge_keys_or_parallel_calls_win_a_tenant_no_more():
     for _ in range(50):
         clock.add(1, group(), spread, tokens=10)
     clock.add(50, group(), plain, tokens=10)
-    assert Counter(grant.members[0].flow for _, grant in clock.run(0)) == {spread: 10, plain: 10}
+    assert Counter(permit.members[0].flow for _, permit in clock.run(0)) == {spread: 10, plain: 10}
 
 
 def test_hurrying_twice_leaves_later_requests_their_wait():
@@ -155,10 +163,10 @@ def test_hurrying_twice_leaves_later_requests_their_wait():
     members = clock.add(1, key) + clock.add(1, key, flow("a", HIGH), urgent=True)
     clock.queue.hurry()
     clock.queue.hurry()
-    [(_, grant)] = clock.run(0)
-    clock.release(grant)
+    [(_, permit)] = clock.run(0)
+    clock.release(permit)
     clock.add(1, key)
-    assert (set(grant.members), clock.run(100)) == (set(members), [])
+    assert (set(permit.members), clock.run(100)) == (set(members), [])
 
 
 @pytest.mark.parametrize(("pace", "kept_ms"), [(None, IDLE_MS), (Pace(call_ms=5), PACE_MEMORY_MS)])
@@ -167,8 +175,8 @@ def test_everything_is_forgotten_and_then_it_sleeps(pace, kept_ms):
     for index in range(100):
         clock.add(1, group(scope=str(index)), flow(str(index)))
     clock.queue.remove(clock.add(1, group(), flow("gone"))[0], 0)
-    for _, grant in clock.run(0):
-        clock.release(grant, Feedback(pace=pace))
+    for _, permit in clock.run(0):
+        clock.release(permit, Feedback(pace=pace))
     clock.run(kept_ms - 1)
     assert clock.queue.records >= 100
     clock.run(kept_ms + 2 * IDLE_MS)

@@ -22,19 +22,19 @@ async def test_replicas_fill_one_batch_and_each_gets_its_own_answers(fleet):
     for peer in members:
         await peer.settle()
     own = peers[2].submit(key)
-    [grant] = await peers[2].serve(1)
-    assert [member for member in grant.members if not member.guest] == [own]
+    [permit] = await peers[2].serve(1)
+    assert [member for member in permit.members if not member.remote] == [own]
     for peer, submitted in members.items():
         await until(lambda peer=peer: len(peer.answers) == 2)
         assert dict(peer.answers) == {member: answer_to(member) for member in submitted}
-        assert not peer.grants
+        assert not peer.permits
 
 
 async def test_redis_is_sent_no_prompt_answer_or_secret(fragile):
     server = fragile.deployment.servers[0]
     await server.command("CONFIG", "SET", "slowlog-log-slower-than", 0, "slowlog-max-len", 10**5)
-    leader, origin, grant, member = await shared_batch(fragile)
-    leader.finish(grant)
+    leader, origin, permit, member = await shared_batch(fragile)
+    leader.finish(permit)
     await until(lambda: origin.answers)
     log = await server.command("SLOWLOG", "GET", -1)
     # The log cuts arguments at 128 bytes, which these bodies are well within.
@@ -76,9 +76,9 @@ async def test_pauses_and_quotas_are_shared(fleet):
 
 
 async def test_a_guests_hang_up_reaches_the_leader(fleet):
-    leader, origin, grant, member = await shared_batch(fleet)
+    leader, origin, permit, member = await shared_batch(fleet)
     origin.scheduler.withdraw(member)
-    assert await until(lambda: leader.departures) == [(grant.id, member.id)]
+    assert await until(lambda: leader.departures) == [(permit.id, member.id)]
 
 
 async def test_a_leader_whose_own_member_left_hands_the_guests_back(fleet):
@@ -94,20 +94,20 @@ async def test_a_leader_whose_own_member_left_hands_the_guests_back(fleet):
     assert await until(lambda: origin.losses) == [member]
     company = origin.submit(key)
     assert (await origin.next()).members == [member, company]
-    assert not leader.grants
+    assert not leader.permits
 
 
 async def test_a_guest_that_its_leader_never_answered_is_resubmitted(fleet):
-    leader, origin, grant, member = await shared_batch(fleet)
-    leader.scheduler.close(grant)
+    leader, origin, permit, member = await shared_batch(fleet)
+    leader.scheduler.close(permit)
     assert await until(lambda: origin.losses) == [member]
 
 
 async def test_a_dead_leaders_slot_and_guests_pass_on_while_a_live_ones_do_not(fleet):
     patient = await fleet.join(slots=2)
     await patient.occupy()
-    leader, origin, grant, member = await shared_batch(fleet, slots=2)
-    orphan = leader.submit(grant.group)
+    leader, origin, permit, member = await shared_batch(fleet, slots=2)
+    orphan = leader.submit(permit.group)
     await leader.settle()
     await leader.die()
     assert await until(lambda: origin.losses) == [member]
@@ -134,8 +134,8 @@ async def test_a_draining_replica_leaves_the_leading_to_others(fleet):
 
 
 async def test_a_stopping_replica_sends_its_last_answers_and_frees_its_slot(fleet):
-    leader, origin, grant, member = await shared_batch(fleet, slots=1)
-    leader.finish(grant)
+    leader, origin, permit, member = await shared_batch(fleet, slots=1)
+    leader.finish(permit)
     await leader.scheduler.stop()
     assert (await fleet.records())["root"]["in_flight"] == 0
     assert await until(lambda: origin.answers) == [(member, answer_to(member))]

@@ -9,10 +9,10 @@ import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from gateway.scheduling.model import (
+    BatchGroup,
     Feedback,
     Flow,
-    Flush,
-    Group,
+    FlushPolicy,
     Limits,
     Pace,
     Priority,
@@ -35,12 +35,14 @@ RECORD_FIELDS = {
     "token_ms",
     "l": "charges group high ids leader scope slot",
 }
-KEY = Group("ab" * 16, Rules(5, 99, 3, Flush.PLAIN, True, "cd", Tuning(4, NEVER_MS)), SECRET)
+KEY = BatchGroup(
+    "ab" * 16, Rules(5, 99, 3, FlushPolicy.FIXED, True, "cd", Tuning(4, NEVER_MS)), SECRET
+)
 FLOW = Flow("1" + "ef" * 8, 2)
 
 
-def opened(sealed, label):
-    return AESGCM(SECRET).decrypt(sealed[:12], sealed[12:], label)
+def opened(encrypted, label):
+    return AESGCM(SECRET).decrypt(encrypted[:12], encrypted[12:], label)
 
 
 def test_the_prefix_has_the_format_and_a_tag_that_no_text_can_alter():
@@ -60,7 +62,7 @@ def test_the_order_of_fields():
         "Feedback": "used answered tuning pace",
         "Facts": "reason high overlap backlog call_ms learned_ms recent_calls recent_ms",
     }
-    assert [Flush.PLAIN, Flush.ADAPTIVE, Flush.RELUCTANT] == [0, 1, 2]
+    assert [FlushPolicy.FIXED, FlushPolicy.ADAPTIVE, FlushPolicy.WHEN_PACED] == [0, 1, 2]
     assert [Priority.HIGH, Priority.NORMAL, Priority.LOW] == [0, 1, 2]
 
 
@@ -96,8 +98,8 @@ async def test_a_waiting_request(fleet):
     head = f"{flow_id}{arrival}{entry_id}{key}"
     assert await fleet.command("ZRANGE", "heads", 0, 0) == [head.encode()]
     assert await fleet.command("ZRANGE", "ready1", 0, 0) == [FLOW.tenant.encode()]
-    sealed = await fleet.command("HGET", "payloads", entry_id)
-    assert opened(sealed, f"payload {entry_id} {flow_id}".encode()) == member.payload
+    encrypted = await fleet.command("HGET", "payloads", entry_id)
+    assert opened(encrypted, f"payload {entry_id} {flow_id}".encode()) == member.payload
 
 
 async def test_the_records_of_a_running_call(fleet):
@@ -105,19 +107,19 @@ async def test_the_records_of_a_running_call(fleet):
     peer.submit(KEY, FLOW)
     await peer.settle()
     member = peer.submit(KEY, FLOW, tokens=9, urgent=True)
-    grant = await peer.next()
-    peer.scheduler.release(grant, Feedback(pace=Pace(call_ms=1)))
+    permit = await peer.next()
+    peer.scheduler.release(permit, Feedback(pace=Pace(call_ms=1)))
     await peer.settle()
     records = await fleet.records()
-    assert set(records) == {"root", "g" + KEY.key, "t" + FLOW.tenant, "scd", "l" + grant.id}
+    assert set(records) == {"root", "g" + KEY.key, "t" + FLOW.tenant, "scd", "l" + permit.id}
     assert {name[0]: " ".join(sorted(fields)) for name, fields in records.items()} == RECORD_FIELDS
     assert records["g" + KEY.key]["rules"][:6] == [5, 99, 3, 0, True, "cd"]
     assert records["t" + FLOW.tenant]["flows"] == {
         "1": {"served": 6.5, "pending": 0, "waiting": 0, "in_flight": 0, "ranked": False}
     }
-    lease = records["l" + grant.id]
+    lease = records["l" + permit.id]
     assert (lease["charges"], lease["ids"][22:]) == ({FLOW.id: [13, 2]}, member.id)
-    assert await fleet.command("HGET", "entries", member.id) == f"@{grant.id}".encode()
+    assert await fleet.command("HGET", "entries", member.id) == f"@{permit.id}".encode()
 
 
 async def unread_results(site):
@@ -126,9 +128,9 @@ async def unread_results(site):
     member = origin.submit(key)
     await origin.settle()
     leader.submit(key)
-    grant = await leader.next()
+    permit = await leader.next()
     await origin.die()
-    leader.finish(grant)
+    leader.finish(permit)
     await leader.settle()
     return member
 

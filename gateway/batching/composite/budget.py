@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gateway.batching.base import Job
+from gateway.batching.base import BatchInput
 from gateway.config.profiles import Profile
 
 # An id with its quotes, colon and comma.
@@ -42,12 +42,12 @@ def _framed(tokens: int) -> int:
     return tokens + tokens // 8 + ITEM_FRAMING_TOKENS
 
 
-def room_for_items(job: Job, profile: Profile) -> int:
+def room_for_items(job: BatchInput, profile: Profile) -> int:
     whole = min(profile.max_tokens or _MAX_CALL_TOKENS, _MAX_CALL_TOKENS)
     return max(1, min(whole - job.base_tokens, _MAX_ITEMS_TOKENS))
 
 
-def call_limit(limit: int, jobs: Sequence[Job], profile: Profile, *, reasons: bool) -> int:
+def call_limit(limit: int, jobs: Sequence[BatchInput], profile: Profile, *, reasons: bool) -> int:
     """The output limit of a call whose callers each asked for `limit`."""
     room = room_for_items(jobs[0], profile) - sum(job.sizes[0] for job in jobs)
     answers = max(min(len(jobs) * _framed(limit), room), len(jobs) * reserved_tokens(limit))

@@ -8,7 +8,16 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 
 from gateway.batching import raw_json
-from gateway.batching.base import SHORT_TOKENS, Demux, Format, Job, Json, Merged, Part, SplitError
+from gateway.batching.base import (
+    SHORT_TOKENS,
+    Batcher,
+    BatchInput,
+    Demux,
+    Json,
+    MergedCall,
+    Part,
+    SplitError,
+)
 from gateway.batching.composite import budget, prompt
 from gateway.batching.composite.answers import Expected, read_answers
 from gateway.batching.composite.nesting import fits, nest
@@ -42,7 +51,7 @@ class Roster(NamedTuple):
         return dict(zip(answer_chars, share_usage(usage, inputs, outputs), strict=True))
 
 
-class CompositeFormat(Format):
+class CompositeBatcher(Batcher):
     mode = "composite"
     # Fields that mean the same for many items as for one. Any other field keeps a request alone,
     # unless it is null or has the value given in `neutral`.
@@ -72,7 +81,7 @@ class CompositeFormat(Format):
     @abstractmethod
     def demux(self, roster: Roster) -> Demux: ...
 
-    def recognise(self, body: Json, profile: Profile) -> Job | None:
+    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         messages = body.get("messages")
         if type(messages) is not list or not messages or not self._keeps_meaning(body):
             return None
@@ -87,7 +96,7 @@ class CompositeFormat(Format):
         limit = output_limit(body)
         size = item.sizes[0] + budget.ITEM_FRAMING_TOKENS
         reserved = budget.reserved_tokens(limit)
-        return Job(
+        return BatchInput(
             items=item.values,
             shared=shared,
             variant=f"size-{budget.size_class(size)}",
@@ -113,16 +122,21 @@ class CompositeFormat(Format):
                 return False
         return True
 
-    def token_budget(self, job: Job, profile: Profile) -> int:
+    def token_budget(self, job: BatchInput, profile: Profile) -> int:
         return budget.room_for_items(job, profile)
 
-    def shared_body(self, jobs: Sequence[Job]) -> Json:
+    def shared_body(self, jobs: Sequence[BatchInput]) -> Json:
         """A new body, so far without items."""
         return dict(jobs[0].shared)
 
     def merge(
-        self, jobs: Sequence[Job], tenants: Sequence[str], profile: Profile, *, plain: bool = False
-    ) -> Merged:
+        self,
+        jobs: Sequence[BatchInput],
+        tenants: Sequence[str],
+        profile: Profile,
+        *,
+        plain: bool = False,
+    ) -> MergedCall:
         if len(set(tenants)) > 1:
             raise ValueError("a composite prompt never crosses tenants")
         body = self.shared_body(jobs)
@@ -155,9 +169,9 @@ def _user_text(message: Any) -> str | None:
     return content if type(content) is str else None
 
 
-class _Call(Merged):
+class _Call(MergedCall):
     def __init__(
-        self, form: CompositeFormat, body: bytes, roster: Roster, *, constrained: bool
+        self, form: CompositeBatcher, body: bytes, roster: Roster, *, constrained: bool
     ) -> None:
         self.body = body
         self._form = form

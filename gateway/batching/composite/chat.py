@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import msgspec
 
 from gateway.batching import raw_json
-from gateway.batching.base import Demux, Job, Json, Piece, SplitError
+from gateway.batching.base import BatchInput, Demux, Json, Piece, SplitError
 from gateway.batching.composite.call import (
-    CompositeFormat,
+    CompositeBatcher,
     Roster,
     as_object,
     own_head,
@@ -26,7 +26,7 @@ _USABLE_ENDS = (None, "", "stop", "length", "eos", "eos_token", "model_length")
 _JSON_MODE = {"type": "json_object"}
 
 
-class Chat(CompositeFormat):
+class Chat(CompositeBatcher):
     name = "chat"
     harmless = frozenset(
         {"model", "messages", "response_format", "verbosity"}
@@ -50,7 +50,7 @@ class Chat(CompositeFormat):
         "repetition_penalty": 1,
     }
 
-    def recognise(self, body: Json, profile: Profile) -> Job | None:
+    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         # Callers merge whether or not they ask for usage.
         body = dict(body)
         options = body.pop("stream_options", None)
@@ -61,7 +61,7 @@ class Chat(CompositeFormat):
             job.extra = bool(options and options.get("include_usage"))
         return job
 
-    def shared_body(self, jobs: Sequence[Job]) -> Json:
+    def shared_body(self, jobs: Sequence[BatchInput]) -> Json:
         body = super().shared_body(jobs)
         if any(job.extra for job in jobs):
             body["stream_options"] = {"include_usage": True}

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import msgspec
 
 from gateway.batching import raw_json
-from gateway.batching.base import Demux, Job, Json, Piece, SplitError
+from gateway.batching.base import BatchInput, Demux, Json, Piece, SplitError
 from gateway.batching.composite.call import (
-    CompositeFormat,
+    CompositeBatcher,
     Roster,
     as_object,
     own_head,
@@ -25,7 +25,7 @@ _KEPT = ("type", "role", "model")
 _USABLE_ENDS = (None, "end_turn", "max_tokens", "model_context_window_exceeded")
 
 
-class Messages(CompositeFormat):
+class Messages(CompositeBatcher):
     name = "messages"
     # Not a top-level `cache_control`: it would pay to cache items that never come again.
     harmless = frozenset(
@@ -35,7 +35,7 @@ class Messages(CompositeFormat):
     )
     neutral: ClassVar[Json] = {"tools": [], "stop_sequences": []}
 
-    def recognise(self, body: Json, profile: Profile) -> Job | None:
+    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         return None if body.get("max_tokens") is None else super().recognise(body, profile)
 
     def shape(self, body: Json) -> Shape | None:

@@ -1,6 +1,6 @@
 """Which composite format a path belongs to."""
 
-from gateway.batching.base import Format
+from gateway.batching.base import Batcher
 from gateway.batching.composite.chat import Chat
 from gateway.batching.composite.messages import Messages
 
@@ -8,7 +8,7 @@ _CHAT = Chat()
 _MESSAGES = Messages()
 
 
-def composite_format(path: str) -> Format | None:
+def composite_format(path: str) -> Batcher | None:
     if path.endswith("/chat/completions"):
         return _CHAT
     # OpenAI keeps the messages of a thread, or of a stored completion, under the same last word.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gateway.batching.base import Format, Job, Merged
-from gateway.batching.composite.advisor import prompt_key
+from gateway.batching.base import Batcher, BatchInput, MergedCall
+from gateway.batching.composite.policy import prompt_key
 from gateway.batching.composite.table import composite_format
 from gateway.batching.table import native_format
 from gateway.cli.compare.samples import InputError, Sample, route_of
@@ -28,10 +28,10 @@ class Round(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Plan:
     samples: Sequence[Sample]
-    form: Format
+    form: Batcher
     profile: Profile
     # The requests that can merge, by position.
-    jobs: dict[int, Job]
+    jobs: dict[int, BatchInput]
     # The reference, the same again, then the merged rounds from small to large.
     rounds: list[Round]
 
@@ -39,7 +39,7 @@ class Plan:
     def path(self) -> str:
         return self.samples[0].path
 
-    def merge(self, batch: Sequence[int], *, plain: bool = False) -> Merged:
+    def merge(self, batch: Sequence[int], *, plain: bool = False) -> MergedCall:
         jobs = [self.jobs[place] for place in batch]
         return self.form.merge(jobs, [""] * len(jobs), self.profile, plain=plain)
 
@@ -84,7 +84,9 @@ def make_plan(
     return Plan(samples, form, profile, jobs, rounds)
 
 
-def _cut(jobs: dict[int, Job], form: Format, profile: Profile, size: int) -> list[list[int]]:
+def _cut(
+    jobs: dict[int, BatchInput], form: Batcher, profile: Profile, size: int
+) -> list[list[int]]:
     """Fill calls in the file's order, as the gateway would if all requests came at once."""
     batches: list[list[int]] = []
     filling: dict[tuple[str, str], tuple[list[int], int, int]] = {}

@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from gateway.scheduling.model import Grant
+from gateway.scheduling.model import Permit
 
 # A wait this short is hardly felt, and a latency this short is much the event loop's.
 BRIEF_MS = 20
@@ -28,18 +28,18 @@ class Sample(NamedTuple):
     bunched: bool | None
 
     @classmethod
-    def of(cls, grant: Grant, items: int, took_ms: float) -> "Sample":
+    def of(cls, permit: Permit, items: int, took_ms: float) -> "Sample":
         bunched = None
         # How long its members had to gather, if that was long enough to tell.
-        window_ms = min(took_ms, grant.call_ms) if grant.overlap else took_ms
-        if window_ms > took_ms / 2 and not grant.backlog and len(grant.members) >= _LEAST_BUNCH:
-            times_ms = sorted(member.arrived_ms for member in grant.members if not member.guest)
+        window_ms = min(took_ms, permit.call_ms) if permit.overlap else took_ms
+        if window_ms > took_ms / 2 and not permit.backlog and len(permit.members) >= _LEAST_BUNCH:
+            times_ms = sorted(member.arrived_ms for member in permit.members if not member.remote)
             if len(times_ms) >= _LEAST_BUNCH:
                 # The middle half of steady arrivals would span half the window.
                 quarter = (len(times_ms) - 1) // 4
                 bunched = times_ms[-1 - quarter] - times_ms[quarter] < window_ms / 4
         took_ms = max(0.01, took_ms)
-        return cls(grant.overlap + 1, items, took_ms, grant.backlog > 0, grant.call_ms, bunched)
+        return cls(permit.overlap + 1, items, took_ms, permit.backlog > 0, permit.call_ms, bunched)
 
 
 class Point(NamedTuple):

@@ -11,7 +11,7 @@ from gateway.scheduling.model import Entry
 _LENGTH_SPREAD = 1.5
 
 
-class Room(NamedTuple):
+class BatchBudget(NamedTuple):
     items: int
     tokens: int
 
@@ -57,7 +57,7 @@ def fair_order(
         heapq.heapreplace(lanes, (rank, served, place, served, flow, lane))
 
 
-def fitting(entries: Iterator[Entry] | list[Entry], room: Room) -> list[Entry]:
+def fitting(entries: Iterator[Entry] | list[Entry], room: BatchBudget) -> list[Entry]:
     """As many from the front as fit, and at least one."""
     taken: list[Entry] = []
     items, tokens = room
@@ -70,7 +70,7 @@ def fitting(entries: Iterator[Entry] | list[Entry], room: Room) -> list[Entry]:
     return taken
 
 
-def by_length(window: list[Entry], room: Room) -> list[Entry] | None:
+def by_length(window: list[Entry], room: BatchBudget) -> list[Entry] | None:
     """Of the next two batches, the short or the long requests: whichever include the first.
 
     None if that gains nothing, or would delay anyone by more than one batch.

@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from gateway.scheduling.local.capacity import Capacity
-from gateway.scheduling.local.fill import Room, by_length, fair_order, fitting
+from gateway.scheduling.local.fill import BatchBudget, by_length, fair_order, fitting
 from gateway.scheduling.local.ranking import Ranking
 from gateway.scheduling.local.state import (
     IDLE_MS,
@@ -22,7 +22,7 @@ from gateway.scheduling.local.state import (
     ScopeState,
     TenantState,
 )
-from gateway.scheduling.model import Entry, Feedback, Flush, Grant, Limits, Priority
+from gateway.scheduling.model import Entry, Feedback, FlushPolicy, Limits, Permit, Priority
 
 # A class that has been passed over this often goes next, which keeps it above 5% of dispatches.
 _MOST_PASSES = 16
@@ -121,13 +121,13 @@ class Queue:
             entry.urgent = True
             self._changed[group] = None
 
-    def adopt(self, grant: Grant) -> None:
+    def adopt(self, permit: Permit) -> None:
         """Count a call that another queue granted."""
-        self._leases[grant.id] = _Lease(grant.high)
-        self._capacity.hold(high=grant.high)
+        self._leases[permit.id] = _Lease(permit.high)
+        self._capacity.hold(high=permit.high)
 
-    def release(self, grant: Grant, feedback: Feedback, now_ms: float) -> None:
-        lease = self._leases.pop(grant.id, None)
+    def release(self, permit: Permit, feedback: Feedback, now_ms: float) -> None:
+        lease = self._leases.pop(permit.id, None)
         if lease is None:
             return
         self._capacity.free(high=lease.high)
@@ -149,7 +149,7 @@ class Queue:
             group.expect(feedback.answered, now_ms)
             self._changed[group] = None
 
-    def cut(self, now_ms: float) -> list[Grant]:
+    def cut(self, now_ms: float) -> list[Permit]:
         """Every batch that may go now."""
         while self._timers and self._timers.first()[0] <= now_ms:
             woken = self._timers.first()[1]
@@ -164,12 +164,12 @@ class Queue:
                 for flow in group.lanes:
                     self._list(group, flow)
         self._changed.clear()
-        grants = []
+        permits = []
         while self._capacity.free_at_ms() <= now_ms and (picked := self._pick(now_ms)):
-            grants.append(self._cut(*picked, now_ms))
+            permits.append(self._cut(*picked, now_ms))
         if now_ms - self._swept_ms > IDLE_MS / 2:
             self._forget(now_ms)
-        return grants
+        return permits
 
     def wake_at_ms(self) -> float:
         """When `cut` should be called next, if nothing is added or released before."""
@@ -255,23 +255,23 @@ class Queue:
         self, group: GroupState, lead: FlowState, call_ms: float, now_ms: float
     ) -> tuple[list[Entry], str]:
         rules, reason = group.rules, group.reason(lead.priority, now_ms)
-        if rules.flush is Flush.RELUCTANT:
+        if rules.flush is FlushPolicy.WHEN_PACED:
             if len(self._entries) * call_ms <= _PACED_BACKLOG_MS:
                 return [group.lanes[lead][0]], "long"
             reason = "paced"
         # Riders would make a call slow that a slot was reserved to keep quick.
         only_high = bool(self._capacity.limits.reserved) and lead.priority == Priority.HIGH
         order = fair_order(group, lead, only_high=only_high, now_ms=now_ms, replicas=self._replicas)
-        room = Room(group.size, rules.max_tokens)
+        room = BatchBudget(group.size, rules.max_tokens)
         owed, group.owes_turn = group.owes_turn, False
         if not rules.by_length or owed or group.items <= room.items:
             return fitting(order, room), reason
-        window = fitting(order, Room(2 * room.items, 2 * room.tokens))
+        window = fitting(order, BatchBudget(2 * room.items, 2 * room.tokens))
         similar = by_length(window, room)
         group.owes_turn = similar is not None
         return similar or fitting(window, room), reason
 
-    def _cut(self, group: GroupState, lead: FlowState, now_ms: float) -> Grant:
+    def _cut(self, group: GroupState, lead: FlowState, now_ms: float) -> Permit:
         rules, limits = group.rules, self._capacity.limits
         scope = self._scopes.setdefault(rules.scope, ScopeState()) if rules.scope else None
         learned_ms = scope.spacing_ms(now_ms) if scope else 0
@@ -306,7 +306,7 @@ class Queue:
         self._capacity.spend_tokens(tokens, now_ms)
         if scope:
             scope.charge(tokens, now_ms, self._replicas)
-        grant = Grant(
+        permit = Permit(
             os.urandom(8).hex(),
             members[0].group,
             members,
@@ -321,9 +321,9 @@ class Queue:
         )
         group.in_flight += 1
         group.cut_at_ms = now_ms
-        self._leases[grant.id] = lease
+        self._leases[permit.id] = lease
         self._capacity.hold(high=lease.high)
-        return grant
+        return permit
 
     def _take(self, entry: Entry) -> tuple[GroupState, FlowState]:
         group, flow = self._entries.pop(entry)

@@ -10,9 +10,9 @@ from gateway.scheduling.model import (
     NO_FEEDBACK,
     Entry,
     Feedback,
-    Grant,
     Limits,
     LocalListener,
+    Permit,
 )
 
 
@@ -62,17 +62,17 @@ class LocalScheduler:
         self.queue.hurry()
         self._stir()
 
-    def release(self, grant: Grant, feedback: Feedback = NO_FEEDBACK) -> None:
-        if not grant.released:
-            grant.released = True
-            self.queue.release(grant, feedback, now_ms())
+    def release(self, permit: Permit, feedback: Feedback = NO_FEEDBACK) -> None:
+        if not permit.released:
+            permit.released = True
+            self.queue.release(permit, feedback, now_ms())
             self._stir()
 
-    def answer(self, guest: Entry, outcome: Any) -> None:
+    def answer(self, remote: Entry, outcome: Any) -> None:
         raise ValueError("an in-process queue has no guests")
 
-    def close(self, grant: Grant) -> None:
-        self.release(grant)
+    def close(self, permit: Permit) -> None:
+        self.release(permit)
 
     def _stir(self) -> None:
         # Not at once: requests that arrived together should be looked at together.
@@ -87,7 +87,7 @@ class LocalScheduler:
         self._soon, now = None, now_ms()
         expiring, self.expiring = self.expiring, {}
         expired = [entry for entry in expiring if self.queue.remove(entry, now)]
-        grants = self.queue.cut(now)
+        permits = self.queue.cut(now)
         wake_ms = self.queue.wake_at_ms()
         if wake_ms < self._timer_ms:
             if self._timer:
@@ -97,5 +97,5 @@ class LocalScheduler:
             self._timer = self._loop.call_later(math.ceil(max(1, wake_ms - now)) / 1000, self._ring)
         for entry in expired:
             self._listener.expired(entry)
-        for grant in grants:
-            self._listener.granted(grant)
+        for permit in permits:
+            self._listener.granted(permit)

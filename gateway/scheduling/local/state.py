@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from gateway.scheduling.local.ranking import Ranking
-from gateway.scheduling.model import Entry, Flow, Flush, Pace, Rules, Tuning
+from gateway.scheduling.model import Entry, Flow, FlushPolicy, Pace, Rules, Tuning
 
 PAST = -math.inf
 # Unspent quota is kept for this long, which allows a burst of as much.
@@ -177,10 +177,10 @@ class GroupState:
     def due_at_ms(self, now_ms: float) -> float:
         """When the flush rule lets a batch go, if nothing changes before."""
         flush, tuning = self.rules.flush, self.tuning
-        if self.urgent or flush is Flush.RELUCTANT:
+        if self.urgent or flush is FlushPolicy.WHEN_PACED:
             return PAST
         waited_ms = self.oldest_ms + tuning.wait_ms
-        if flush is Flush.PLAIN:
+        if flush is FlushPolicy.FIXED:
             return PAST if self.is_full else waited_ms
         cap = tuning.calls if self.is_full else tuning.open_calls
         if 0 < cap <= self.in_flight:

@@ -13,15 +13,15 @@ _nonces = itertools.count(secrets.randbits(8 * _NONCE_BYTES - 1))
 _cipher = lru_cache(maxsize=256)(AESGCM)
 
 
-def seal(secret: bytes, plain: bytes, label: bytes) -> bytes:
+def encrypt(secret: bytes, plain: bytes, label: bytes) -> bytes:
     """`label` says what it is and whose, so that it cannot be passed off as anything else."""
     nonce = next(_nonces).to_bytes(_NONCE_BYTES)
     return nonce + _cipher(secret).encrypt(nonce, plain, label)
 
 
-def unseal(secret: bytes, sealed: bytes | memoryview, label: bytes) -> bytes | None:
+def decrypt(secret: bytes, encrypted: bytes | memoryview, label: bytes) -> bytes | None:
     """None if it is corrupt or forged."""
-    view = memoryview(sealed)
+    view = memoryview(encrypted)
     try:
         return _cipher(secret).decrypt(view[:_NONCE_BYTES], view[_NONCE_BYTES:], label)
     except (InvalidTag, ValueError):

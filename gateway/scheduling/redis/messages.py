@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-GrantId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,32}\Z")]
+PermitId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,32}\Z")]
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
@@ -24,7 +24,7 @@ class Facts(NamedTuple):
 class Granted(msgspec.Struct, array_like=True, tag="grant"):
     """The blob is the guests' sealed payloads, one after another."""
 
-    id: GrantId
+    id: PermitId
     facts: Facts
     # Entry id, flow id, payload length; and so on for each member.
     rows: list[str | int]
@@ -45,7 +45,7 @@ class Expired(msgspec.Struct, array_like=True, tag="expired"):
 
 
 class Left(msgspec.Struct, array_like=True, tag="left"):
-    grant_id: str
+    permit_id: str
     entry_id: str
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.clock import now_ms
 from gateway.scheduling.model import Entry
-from gateway.scheduling.redis.encryption import seal
+from gateway.scheduling.redis.encryption import encrypt
 from gateway.scheduling.redis.messages import Lost, Results, encode, payload_label, results_label
 from gateway.scheduling.redis.session import REPLICA_ID_LENGTH, Work
 
@@ -43,10 +43,10 @@ class Outbox:
         else:
             self.mention("expire", entry.id)
 
-    def answer(self, guest: Entry, outcome: Any) -> None:
-        to = guest.id[:REPLICA_ID_LENGTH], guest.group.secret
+    def answer(self, remote: Entry, outcome: Any) -> None:
+        to = remote.id[:REPLICA_ID_LENGTH], remote.group.secret
         ids, outcomes = self._results.setdefault(to, ([], []))
-        ids.append(guest.id)
+        ids.append(remote.id)
         outcomes.append(outcome)
 
     def give_back(self, entry_id: str) -> None:
@@ -55,7 +55,7 @@ class Outbox:
 
     def collect(self, *, leaving: bool) -> Work:
         letters = [
-            (origin, encode(Results(ids)), seal(secret, encode(outcomes), results_label(ids)))
+            (origin, encode(Results(ids)), encrypt(secret, encode(outcomes), results_label(ids)))
             for (origin, secret), (ids, outcomes) in self._results.items()
         ]
         letters += [(origin, encode(Lost(ids)), b"") for origin, ids in self._returned.items()]
@@ -87,13 +87,13 @@ class Outbox:
             group, flow, payload = entry.group, entry.flow, entry.payload
             name = group.key, flow.id, payload is None
             _, rows, payloads = lanes.get(name) or lanes.setdefault(name, (entry, [], []))
-            sealed = b""
+            encrypted = b""
             if payload is not None:
-                sealed = seal(group.secret, payload, payload_label(entry.id, flow.id))
-                payloads.append(sealed)
-                size += len(sealed)
+                encrypted = encrypt(group.secret, payload, payload_label(entry.id, flow.id))
+                payloads.append(encrypted)
+                size += len(encrypted)
             sizes = min(entry.items, 2**31), min(entry.tokens, 2**31)
-            rows += (entry.id, now - entry.arrived_ms, *sizes, flags | entry.urgent, len(sealed))
+            rows += (entry.id, now - entry.arrived_ms, *sizes, flags | entry.urgent, len(encrypted))
         for entry in taken:
             del self.unsent[entry]
         submits = [

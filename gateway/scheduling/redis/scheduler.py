@@ -21,12 +21,12 @@ from gateway.scheduling.model import (
     Entry,
     Feedback,
     Flow,
-    Grant,
     Limits,
     Listener,
+    Permit,
 )
 from gateway.scheduling.redis import messages
-from gateway.scheduling.redis.encryption import unseal
+from gateway.scheduling.redis.encryption import decrypt
 from gateway.scheduling.redis.link import Command, LinkError
 from gateway.scheduling.redis.outbox import Outbox
 from gateway.scheduling.redis.session import Session, Work
@@ -42,7 +42,7 @@ _SIDE_CALL_S = 0.1
 _ENTRY_ID = re.compile(r"[0-9a-f]{22}")
 
 
-class FleetScheduler:
+class RedisScheduler:
     def __init__(
         self, address: RedisAddress, prefix: str, limits: Limits, listener: Listener
     ) -> None:
@@ -56,7 +56,7 @@ class FleetScheduler:
         self._serial = itertools.count()
         # This replica's requests that Redis or another replica has, and the batches it leads.
         self._pending: dict[str, Entry] = {}
-        self._running: dict[str, Grant] = {}
+        self._running: dict[str, Permit] = {}
         self._to_ask: list[str] = []
         # Replicas rejoin one by one, so the highest recent count is the one to go by.
         self._counts: deque[int] = deque([1], maxlen=10)
@@ -132,46 +132,48 @@ class FleetScheduler:
             self._outbox.mention("hurry", entry_id)
         self._session.stir()
 
-    def release(self, grant: Grant, feedback: Feedback = NO_FEEDBACK) -> None:
+    def release(self, permit: Permit, feedback: Feedback = NO_FEEDBACK) -> None:
         if not self._session:
-            self._local.release(grant, feedback)
-        elif not grant.released:
-            grant.released = True
+            self._local.release(permit, feedback)
+        elif not permit.released:
+            permit.released = True
             # Lua would take a nil for the end of the list.
             used, answered, tuning, pace = feedback
             operation = (
                 "release",
-                grant.id,
+                permit.id,
                 used or False,
                 answered,
                 tuning or False,
                 pace or False,
             )
             self._outbox.operations.append(operation)
-            lone = len(grant.members) == 1 and not (grant.overlap or grant.backlog or self._pending)
+            lone = len(permit.members) == 1 and not (
+                permit.overlap or permit.backlog or self._pending
+            )
             if lone and not (self.limits.slots or (pace and pace.pause_ms)):
                 # Probably nobody is waiting for it, and its caller is about to come back.
                 self._session.stir_soon()
             else:
                 self._session.stir()
 
-    def answer(self, guest: Entry, outcome: Any) -> None:
+    def answer(self, remote: Entry, outcome: Any) -> None:
         # With no session it is dropped, and the origin resubmits.
         if self._session:
-            self._outbox.answer(guest, outcome)
+            self._outbox.answer(remote, outcome)
             self._session.stir()
 
-    def close(self, grant: Grant) -> None:
-        if not self._running.pop(grant.id, None):
+    def close(self, permit: Permit) -> None:
+        if not self._running.pop(permit.id, None):
             return
         if not self._session:
-            self._local.close(grant)
+            self._local.close(permit)
             return
-        self._outbox.operations.append(("close", grant.id))
-        if grant.released:
+        self._outbox.operations.append(("close", permit.id))
+        if permit.released:
             self._session.stir_soon()
         else:
-            grant.released = True
+            permit.released = True
             self._session.stir()
 
     def tell(self, command: Command) -> None:
@@ -239,9 +241,9 @@ class FleetScheduler:
         # Every replica does this at the same moment, so each starts at a different phase.
         first_call_ms = now_ms() + random.random() * self.limits.call_ms * self.replicas
         queue = Queue(self.limits, self.replicas, first_call_ms)
-        for grant in self._running.values():
-            if not grant.released:
-                queue.adopt(grant)
+        for permit in self._running.values():
+            if not permit.released:
+                queue.adopt(permit)
         self._session, self._local, self._outbox = None, LocalScheduler(queue, self), Outbox("")
         if self._draining:
             self._local.drain()
@@ -251,9 +253,9 @@ class FleetScheduler:
 
     # What the in-process scheduler reports.
 
-    def granted(self, grant: Grant) -> None:
-        self._running[grant.id] = grant
-        self._listener.granted(grant)
+    def granted(self, permit: Permit) -> None:
+        self._running[permit.id] = permit
+        self._listener.granted(permit)
 
     def expired(self, entry: Entry) -> None:
         self._listener.expired(entry)
@@ -283,7 +285,9 @@ class FleetScheduler:
     def _renew(self) -> None:
         # An idle replica writes nothing, so that the keys expire.
         if self._pending or self._running:
-            rows = [(grant.id, not grant.released, grant.high) for grant in self._running.values()]
+            rows = [
+                (permit.id, not permit.released, permit.high) for permit in self._running.values()
+            ]
             self._outbox.operations.append(("renew", list(itertools.chain.from_iterable(rows))))
 
     def count_replicas(self, count: int) -> None:
@@ -321,8 +325,8 @@ class FleetScheduler:
             case messages.Expired(ids):
                 for entry in self._claim(ids):
                     self._listener.expired(entry)
-            case messages.Left(grant_id, entry_id):
-                self._listener.left(grant_id, entry_id)
+            case messages.Left(permit_id, entry_id):
+                self._listener.left(permit_id, entry_id)
 
     def _claim(self, ids: list[Any]) -> list[Entry]:
         """Those of these that are still pending. They no longer are: the first answer wins."""
@@ -343,15 +347,15 @@ class FleetScheduler:
         for entry_id, flow_id, length in zip(rows[::3], rows[1::3], rows[2::3], strict=False):
             if type(entry_id) is not str or type(length) is not int or self._is_own(entry_id):
                 continue
-            sealed, at = view[at : at + length], at + length
+            encrypted, at = view[at : at + length], at + length
             # With every member of our own gone, we no longer have the credential.
-            guest = self._guest(own[0], entry_id, str(flow_id), sealed) if own else None
-            if guest:
-                members.append(guest)
+            remote = self._guest(own[0], entry_id, str(flow_id), encrypted) if own else None
+            if remote:
+                members.append(remote)
             elif _ENTRY_ID.fullmatch(entry_id):
                 self._outbox.give_back(entry_id)
         if own:
-            self.granted(Grant(message.id, own[0].group, members, *message.facts))
+            self.granted(Permit(message.id, own[0].group, members, *message.facts))
         else:
             self._outbox.operations.append(("close", message.id))
         if self._session:
@@ -360,12 +364,14 @@ class FleetScheduler:
     def _is_own(self, entry_id: str) -> bool:
         return self._session is not None and entry_id.startswith(self._session.replica)
 
-    def _guest(self, host: Entry, entry_id: str, flow_id: str, sealed: memoryview) -> Entry | None:
-        payload = unseal(host.group.secret, sealed, messages.payload_label(entry_id, flow_id))
+    def _guest(
+        self, host: Entry, entry_id: str, flow_id: str, encrypted: memoryview
+    ) -> Entry | None:
+        payload = decrypt(host.group.secret, encrypted, messages.payload_label(entry_id, flow_id))
         if payload is None:
             self.drop("payload")
             return None
-        return Entry(host.group, Flow(flow_id), 0, 0, 0, payload=payload, id=entry_id, guest=True)
+        return Entry(host.group, Flow(flow_id), 0, 0, 0, payload=payload, id=entry_id, remote=True)
 
     def _take_results(self, ids: list[str], blob: bytes) -> None:
         known = next(
@@ -373,7 +379,7 @@ class FleetScheduler:
         )
         if known is None:
             return
-        plain = unseal(known.group.secret, blob, messages.results_label(ids))
+        plain = decrypt(known.group.secret, blob, messages.results_label(ids))
         if plain is None:
             # The requests stay pending, until their real results come or a heartbeat misses them.
             self.drop("results")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from gateway.batching.base import SHORT_TOKENS, Job
+from gateway.batching.base import SHORT_TOKENS, BatchInput
 
 MAX_PROMPTS = 4096
 
@@ -29,7 +29,7 @@ _REQUESTS_PER_WASTED_CALL = 20
 _MAX_OWED_REQUESTS = 10_000
 
 
-class Advice(enum.Enum):
+class MergeDecision(enum.Enum):
     MERGE = "merge"
     # Side by side, unless a request limit is what keeps requests waiting.
     LONG = "long"
@@ -37,7 +37,7 @@ class Advice(enum.Enum):
     LOSING = "losing"
 
 
-def prompt_key(job: Job) -> str:
+def prompt_key(job: BatchInput) -> str:
     """Names the job's shared prompt and parameters, whatever the size of its item."""
     fields = [(name, job.shared[name]) for name in sorted(job.shared)]
     return hashlib.blake2b(msgspec.json.encode(fields), digest_size=16).hexdigest()
@@ -78,19 +78,19 @@ class _Record:
         self.paused_until_ms = now_ms + self.pause_ms
 
 
-class Advisor:
+class CompositePolicy:
     def __init__(self) -> None:
         self._records: OrderedDict[str, _Record] = OrderedDict()
 
-    def advise(self, key: str, job: Job, now_ms: float) -> Advice:
+    def advise(self, key: str, job: BatchInput, now_ms: float) -> MergeDecision:
         record = self._records.get(key)
         if record is None:
-            return Advice.MERGE if job.short else Advice.LONG
+            return MergeDecision.MERGE if job.short else MergeDecision.LONG
         if record.paused_until_ms is not None:
             if now_ms < record.paused_until_ms or record.owed_requests > 0:
-                return Advice.LOSING
+                return MergeDecision.LOSING
             record.paused_until_ms, record.balance = None, _TRIAL_BALANCE
-        return Advice.MERGE if job.short or record.is_short(now_ms) else Advice.LONG
+        return MergeDecision.MERGE if job.short or record.is_short(now_ms) else MergeDecision.LONG
 
     def observe(
         self,

@@ -2,7 +2,12 @@ import random
 
 import pytest
 
-from gateway.batching.composite.advisor import MAX_PROMPTS, Advice, Advisor, prompt_key
+from gateway.batching.composite.policy import (
+    MAX_PROMPTS,
+    CompositePolicy,
+    MergeDecision,
+    prompt_key,
+)
 from tests.batching.composite.wire import CHAT
 
 SHORT, OPEN = CHAT.job("a", max_tokens=4), CHAT.job("a", max_tokens=1000)
@@ -19,7 +24,7 @@ def calls_per_request(advisor, *, garbled, size, gap_ms, start_ms=0, rounds=1000
     """Rounds of `size` requests, whose merged call is garbled with the given probability."""
     chance, calls = random.Random(1), 0
     for now_ms in range(start_ms, start_ms + rounds * gap_ms, gap_ms):
-        if advisor.advise("k", SHORT, now_ms) is Advice.MERGE:
+        if advisor.advise("k", SHORT, now_ms) is MergeDecision.MERGE:
             fell_back = chance.random() < garbled
             calls += 1 + size * fell_back
             answer(advisor, size, now_ms, size=size, fell_back=fell_back)
@@ -30,51 +35,54 @@ def calls_per_request(advisor, *, garbled, size, gap_ms, start_ms=0, rounds=1000
 
 
 def test_an_unknown_prompt_goes_by_its_limit():
-    assert [Advisor().advise("k", job, 0) for job in (SHORT, OPEN)] == [Advice.MERGE, Advice.LONG]
+    assert [CompositePolicy().advise("k", job, 0) for job in (SHORT, OPEN)] == [
+        MergeDecision.MERGE,
+        MergeDecision.LONG,
+    ]
 
 
 def test_observed_lengths_decide_when_the_limit_does_not():
-    advisor = Advisor()
+    advisor = CompositePolicy()
     answer(advisor, 1, tokens=3)
-    assert advisor.advise("k", OPEN, 0) is Advice.LONG
+    assert advisor.advise("k", OPEN, 0) is MergeDecision.LONG
     answer(advisor, 4, tokens=3)
-    assert advisor.advise("k", OPEN, 0) is Advice.MERGE
-    assert advisor.advise("other", OPEN, 0) is Advice.LONG
-    assert advisor.advise("k", OPEN, 120_000) is Advice.LONG
+    assert advisor.advise("k", OPEN, 0) is MergeDecision.MERGE
+    assert advisor.advise("other", OPEN, 0) is MergeDecision.LONG
+    assert advisor.advise("k", OPEN, 120_000) is MergeDecision.LONG
     answer(advisor, 1, tokens=200)
-    assert advisor.advise("k", OPEN, 0) is Advice.LONG
+    assert advisor.advise("k", OPEN, 0) is MergeDecision.LONG
 
 
 @pytest.mark.parametrize("garbled", [0.6, 0.9, 1.0])
 @pytest.mark.parametrize("size", [2, 5, 16])
 @pytest.mark.parametrize("gap_ms", [10, 1000, 3_600_000])
 def test_garbled_replies_cost_at_most_a_tenth_more_calls(garbled, size, gap_ms):
-    assert calls_per_request(Advisor(), garbled=garbled, size=size, gap_ms=gap_ms) <= 1.1
+    assert calls_per_request(CompositePolicy(), garbled=garbled, size=size, gap_ms=gap_ms) <= 1.1
 
 
 def test_an_occasional_fallback_does_not_stop_merging():
-    assert calls_per_request(Advisor(), garbled=0.05, size=8, gap_ms=100) < 0.2
+    assert calls_per_request(CompositePolicy(), garbled=0.05, size=8, gap_ms=100) < 0.2
 
 
 def test_it_tries_again_with_back_off_and_recovers():
-    advisor = Advisor()
+    advisor = CompositePolicy()
     answer(advisor, 16, size=8, fell_back=True)
     answer(advisor, 100)
-    assert advisor.advise("k", SHORT, 4_999) is Advice.LOSING
-    assert advisor.advise("k", SHORT, 5_000) is Advice.MERGE
+    assert advisor.advise("k", SHORT, 4_999) is MergeDecision.LOSING
+    assert advisor.advise("k", SHORT, 5_000) is MergeDecision.MERGE
     answer(advisor, 8, 5_000, size=8, fell_back=True)
     answer(advisor, 100, 5_000)
-    assert advisor.advise("k", SHORT, 14_999) is Advice.LOSING
+    assert advisor.advise("k", SHORT, 14_999) is MergeDecision.LOSING
     assert calls_per_request(advisor, garbled=0, size=8, gap_ms=10, start_ms=15_000) == 1 / 8
 
 
 def test_the_least_recently_answered_prompt_is_forgotten():
-    advisor = Advisor()
+    advisor = CompositePolicy()
     answer(advisor, 16, size=8, fell_back=True)
     for number in range(MAX_PROMPTS):
-        assert advisor.advise("k", SHORT, 0) is Advice.LOSING
+        assert advisor.advise("k", SHORT, 0) is MergeDecision.LOSING
         answer(advisor, 1, key=str(number))
-    assert advisor.advise("k", SHORT, 0) is Advice.MERGE
+    assert advisor.advise("k", SHORT, 0) is MergeDecision.MERGE
 
 
 def test_the_key_names_the_prompt_and_not_the_item():
@@ -84,7 +92,11 @@ def test_the_key_names_the_prompt_and_not_the_item():
 
 
 def test_one_broken_stream_pauses_its_prompt():
-    advisor = Advisor()
+    advisor = CompositePolicy()
     advisor.observe_break("k", 0)
-    assert advisor.advise("k", SHORT, 1) is Advice.LOSING
-    assert advisor.advise("other", SHORT, 1) is advisor.advise("k", SHORT, 60_000) is Advice.MERGE
+    assert advisor.advise("k", SHORT, 1) is MergeDecision.LOSING
+    assert (
+        advisor.advise("other", SHORT, 1)
+        is advisor.advise("k", SHORT, 60_000)
+        is MergeDecision.MERGE
+    )
