@@ -241,7 +241,7 @@ class Dispatcher:
             log.exception("guest_unreadable")
         return remote
 
-    def expired(self, entry: Entry) -> None:
+    def expired(self, entry: Entry, quota_wait: object) -> None:
         waiter, now = self._dequeue(entry), now_ms()
         self.recorder.timed_out(waiter.flow.priority)
         refusal, paused_until_ms = self._refusals.get(waiter.group.rules.scope, (None, 0))

@@ -4,10 +4,10 @@ Times are milliseconds. A limit of 0 is no limit. The named tuples go to Lua as 
 order of their fields is part of the Redis format.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 # The share of a rate limit that is used: providers check short windows, and timing has jitter.
 PACE_MARGIN = 0.97
@@ -150,6 +150,24 @@ class Pace(NamedTuple):
     fades: bool = False
 
 
+class Debit(NamedTuple):
+    """Tokens that a call used for a tenant whose own flow was not in it, as in a retry.
+
+    It spends that tenant's token quota and advances the flow's virtual time. The upstream's and
+    the scope's token limits are settled by `Feedback.used` alone.
+    """
+
+    flow: Flow
+    tokens: int
+
+
+class QuotaWait(NamedTuple):
+    """The tenant quota with the longer wait, and the time until it allows a request."""
+
+    quota: Literal["rpm", "tpm"]
+    wait_ms: float
+
+
 class Feedback(NamedTuple):
     # Real tokens by flow id. A flow that is left out keeps its estimate.
     used: Mapping[str, int] | None = None
@@ -157,6 +175,7 @@ class Feedback(NamedTuple):
     answered: int = 0
     tuning: Tuning | None = None
     pace: Pace | None = None
+    debits: Sequence[Debit] = ()
 
 
 NO_FEEDBACK = Feedback()
@@ -168,8 +187,11 @@ class LocalListener(Protocol):
     def granted(self, permit: Permit) -> None:
         """This replica leads the batch, and is the origin of at least one member."""
 
-    def expired(self, entry: Entry) -> None:
-        """It was still waiting at `expire`, and will never be sent."""
+    def expired(self, entry: Entry, quota_wait: QuotaWait | None) -> None:
+        """It was still waiting at `expire`, and will never be sent.
+
+        `quota_wait` is set if its own tenant's quota was holding it.
+        """
 
 
 class Listener(LocalListener, Protocol):

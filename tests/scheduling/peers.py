@@ -70,6 +70,7 @@ class Peer:
     def __init__(self, site, limits):
         self.permits, self.unseen, self.granted_ms = [], deque(), {}
         self.expiries, self.losses, self.departures, self.answers = [], [], [], []
+        self.quota_waits = {}
         if site.url:
             self.scheduler = RedisScheduler(parse_redis_url(site.url), site.prefix, limits, self)
         else:
@@ -80,7 +81,8 @@ class Peer:
         self.unseen.append(permit)
         self.granted_ms[permit] = now_ms()
 
-    def expired(self, member):
+    def expired(self, member, quota_wait):
+        self.quota_waits[member] = quota_wait
         self.expiries.append(member)
 
     def answered(self, member, outcome):

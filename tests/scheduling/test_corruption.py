@@ -145,7 +145,7 @@ LETTERS = {
     "another secret": lambda ids: results(ids, ["x", "y"], bytes(32)),
     "results swapped": lambda ids: (encode(Results(ids[::-1])), results(ids, ["x", "y"])[1]),
     "results shifted": lambda ids: (encode(Results(["", *ids])), results(ids, ["x", "y"])[1]),
-    "expiry": lambda ids: (encode(["expired", ids]), b""),
+    "expiry": lambda ids: (encode(["expired", ids[0]]), b""),
     "text in a grant": lambda ids: (encode(["grant", "a\r\nb", FACTS, [ids[0], "", 0]]), b""),
 }
 

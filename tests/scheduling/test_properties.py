@@ -52,7 +52,7 @@ class Player(Peer):
             self._expect(len(held) <= slots, "slots")
             self._expect(sum(not g.high for g in held) <= slots - reserved, "reserved slots")
 
-    def expired(self, member):
+    def expired(self, member, quota_wait):
         self._expect(self.waiting.get(member) == "overdue", "expired unasked")
         self._end(member)
 

@@ -1,4 +1,4 @@
-"""What format 1 puts in Redis. Replicas of two releases read it during a rolling upgrade.
+"""What format 2 puts in Redis. Replicas of two releases read it during a rolling upgrade.
 
 If one of these fails, raise FORMAT in session.py, and then pin the new format here.
 """
@@ -16,6 +16,7 @@ from gateway.scheduling.model import (
     Limits,
     Pace,
     Priority,
+    QuotaWait,
     Rules,
     Tuning,
 )
@@ -46,9 +47,9 @@ def opened(encrypted, label):
 
 
 def test_the_prefix_has_the_format_and_a_tag_that_no_text_can_alter():
-    assert FORMAT == 1
-    assert key_prefix("default", "http://upstream.invalid/") == "batchgate:1:{c2c9e7b7a9114955}:"
-    assert re.fullmatch(r"batchgate:1:\{[0-9a-f]{16}\}:", key_prefix("}{", "http://a/{b}"))
+    assert FORMAT == 2
+    assert key_prefix("default", "http://upstream.invalid/") == "batchgate:2:{c2c9e7b7a9114955}:"
+    assert re.fullmatch(r"batchgate:2:\{[0-9a-f]{16}\}:", key_prefix("}{", "http://a/{b}"))
 
 
 def test_the_order_of_fields():
@@ -59,7 +60,7 @@ def test_the_order_of_fields():
         "Rules": "max_items max_tokens base_tokens flush by_length scope tuning",
         "Tuning": "size wait_ms open_calls calls regroup_ms patience_ms quiet_calls",
         "Pace": "pause_ms call_ms token_ms fades",
-        "Feedback": "used answered tuning pace",
+        "Feedback": "used answered tuning pace debits",
         "Facts": "reason high overlap backlog call_ms learned_ms recent_calls recent_ms",
     }
     assert [FlushPolicy.FIXED, FlushPolicy.ADAPTIVE, FlushPolicy.WHEN_PACED] == [0, 1, 2]
@@ -74,7 +75,7 @@ def test_the_bytes_of_headers_and_labels():
         ),
         b"\x92\xa7results\x91\xa1e": messages.Results(["e"]),
         b"\x92\xa4lost\x91\xa1e": messages.Lost(["e"]),
-        b"\x92\xa7expired\x91\xa1e": messages.Expired(["e"]),
+        b"\x93\xa7expired\xa1e\x92\xa3rpm\x01": messages.Expired("e", QuotaWait("rpm", 1)),
         b"\x93\xa4left\xa1a\xa1e": messages.Left("a", "e"),
     }
     for header, message in headers.items():

@@ -22,7 +22,16 @@ from gateway.scheduling.local.state import (
     ScopeState,
     TenantState,
 )
-from gateway.scheduling.model import Entry, Feedback, FlushPolicy, Limits, Permit, Priority
+from gateway.scheduling.model import (
+    Entry,
+    Feedback,
+    Flow,
+    FlushPolicy,
+    Limits,
+    Permit,
+    Priority,
+    QuotaWait,
+)
 
 # A class that has been passed over this often goes next, which keeps it above 5% of dispatches.
 _MOST_PASSES = 16
@@ -75,7 +84,7 @@ class Queue:
         group = self._groups.get(entry.group.key)
         if group is None:
             group = self._groups[entry.group.key] = GroupState(rules, rules.tuning)
-        flow = self._flows.get(entry.flow.id) or self._new_flow(entry)
+        flow = self._flows.get(entry.flow.id) or self._new_flow(entry.flow)
         group.rules, tenant = rules, flow.tenant
         if tenant.terms != entry.flow:
             tenant.set_terms(entry.flow, now_ms)
@@ -114,6 +123,11 @@ class Queue:
         self._after_taking(group, flow, now_ms)
         return True
 
+    def quota_wait(self, flow: Flow, now_ms: float) -> QuotaWait | None:
+        """None unless the tenant's own quota is holding its requests."""
+        tenant = self._tenants.get(flow.tenant)
+        return tenant.quota_wait(now_ms) if tenant else None
+
     def hurry(self) -> None:
         """Nothing that is waiting waits for company any longer."""
         for entry, (group, _) in self._entries.items():
@@ -135,7 +149,15 @@ class Queue:
         for flow, (estimate, weight) in lease.charges.items():
             extra = feedback.used.get(flow.id, estimate) - estimate if feedback.used else 0
             excess += extra
-            self._settle(flow, estimate, extra, weight, now_ms)
+            flow.in_flight -= 1
+            flow.pending = flow.pending - estimate / weight if flow.in_flight else 0
+            self._settle(flow, extra, weight, now_ms)
+        for terms, tokens in feedback.debits:
+            flow = self._flows.get(terms.id) or self._new_flow(terms)
+            # Otherwise an idle flow's catching up would erase the debit.
+            if not flow.waiting:
+                self._level(flow)
+            self._settle(flow, tokens, flow.tenant.terms.weight, now_ms)
         self._capacity.spend_tokens(excess, now_ms)
         if scope := lease.scope:
             scope.in_flight -= 1
@@ -180,8 +202,7 @@ class Queue:
             wake_ms = min(wake_ms, self._capacity.free_at_ms())
         return wake_ms
 
-    def _new_flow(self, entry: Entry) -> FlowState:
-        terms = entry.flow
+    def _new_flow(self, terms: Flow) -> FlowState:
         tenant = self._tenants.setdefault(terms.tenant, TenantState(terms))
         flow = FlowState(terms.id, tenant, terms.priority)
         self._flows[terms.id] = tenant.flows[terms.priority] = flow
@@ -344,11 +365,7 @@ class Queue:
             self._timers.discard(group)
         self._list(group, flow)
 
-    def _settle(
-        self, flow: FlowState, estimate: int, extra: int, weight: float, now_ms: float
-    ) -> None:
-        flow.in_flight -= 1
-        flow.pending = flow.pending - estimate / weight if flow.in_flight else 0
+    def _settle(self, flow: FlowState, extra: int, weight: float, now_ms: float) -> None:
         flow.served += extra / weight
         tenant = flow.tenant
         tenant.spend_tokens(extra * self._replicas, now_ms)

@@ -86,7 +86,11 @@ class LocalScheduler:
     def _run(self) -> None:
         self._soon, now = None, now_ms()
         expiring, self.expiring = self.expiring, {}
-        expired = [entry for entry in expiring if self.queue.remove(entry, now)]
+        expired = [
+            (entry, self.queue.quota_wait(entry.flow, now))
+            for entry in expiring
+            if self.queue.remove(entry, now)
+        ]
         permits = self.queue.cut(now)
         wake_ms = self.queue.wake_at_ms()
         if wake_ms < self._timer_ms:
@@ -95,7 +99,7 @@ class LocalScheduler:
             self._timer_ms = wake_ms
             # The loop's timers count whole milliseconds; rounding down would spin.
             self._timer = self._loop.call_later(math.ceil(max(1, wake_ms - now)) / 1000, self._ring)
-        for entry in expired:
-            self._listener.expired(entry)
+        for entry, quota_wait in expired:
+            self._listener.expired(entry, quota_wait)
         for permit in permits:
             self._listener.granted(permit)

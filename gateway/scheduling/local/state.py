@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from gateway.scheduling.local.ranking import Ranking
-from gateway.scheduling.model import Entry, Flow, FlushPolicy, Pace, Rules, Tuning
+from gateway.scheduling.model import Entry, Flow, FlushPolicy, Pace, QuotaWait, Rules, Tuning
 
 PAST = -math.inf
 # Unspent quota is kept for this long, which allows a burst of as much.
@@ -53,6 +53,13 @@ class TenantState:
     @property
     def free_at_ms(self) -> float:
         return max(self.request_at_ms, self.token_at_ms)
+
+    def quota_wait(self, now_ms: float) -> QuotaWait | None:
+        # A tenant that is still blocked was held until this very moment.
+        if not self.blocked and self.free_at_ms <= now_ms:
+            return None
+        wait_ms = max(0, self.free_at_ms - now_ms)
+        return QuotaWait("rpm" if self.request_at_ms >= self.token_at_ms else "tpm", wait_ms)
 
     def set_terms(self, terms: Flow, now_ms: float) -> None:
         old, self.terms = self.terms, terms

@@ -4,6 +4,8 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from gateway.scheduling.model import QuotaWait
+
 PermitId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,32}\Z")]
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
@@ -41,7 +43,8 @@ class Lost(msgspec.Struct, array_like=True, tag="lost"):
 
 
 class Expired(msgspec.Struct, array_like=True, tag="expired"):
-    ids: list[str]
+    entry_id: str
+    quota_wait: QuotaWait | None = None
 
 
 class Left(msgspec.Struct, array_like=True, tag="left"):

@@ -24,6 +24,7 @@ from gateway.scheduling.model import (
     Limits,
     Listener,
     Permit,
+    QuotaWait,
 )
 from gateway.scheduling.redis import messages
 from gateway.scheduling.redis.encryption import decrypt
@@ -138,15 +139,9 @@ class RedisScheduler:
         elif not permit.released:
             permit.released = True
             # Lua would take a nil for the end of the list.
-            used, answered, tuning, pace = feedback
-            operation = (
-                "release",
-                permit.id,
-                used or False,
-                answered,
-                tuning or False,
-                pace or False,
-            )
+            used, answered, tuning, pace, debits = feedback
+            fields = used or False, answered, tuning or False, pace or False, debits or False
+            operation = ("release", permit.id, *fields)
             self._outbox.operations.append(operation)
             lone = len(permit.members) == 1 and not (
                 permit.overlap or permit.backlog or self._pending
@@ -257,8 +252,8 @@ class RedisScheduler:
         self._running[permit.id] = permit
         self._listener.granted(permit)
 
-    def expired(self, entry: Entry) -> None:
-        self._listener.expired(entry)
+    def expired(self, entry: Entry, quota_wait: QuotaWait | None) -> None:
+        self._listener.expired(entry, quota_wait)
 
     # What the session asks for and reports.
 
@@ -322,9 +317,9 @@ class RedisScheduler:
             case messages.Expired() if posted:
                 # It would fail a request, and a real one only ever comes as a step's reply.
                 self.drop("message")
-            case messages.Expired(ids):
-                for entry in self._claim(ids):
-                    self._listener.expired(entry)
+            case messages.Expired(entry_id, quota_wait):
+                for entry in self._claim([entry_id]):
+                    self._listener.expired(entry, quota_wait)
             case messages.Left(permit_id, entry_id):
                 self._listener.left(permit_id, entry_id)
 

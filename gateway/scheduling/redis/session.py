@@ -28,7 +28,7 @@ from gateway.scheduling.redis.link import (
 
 # Raise it with any change to the keys, records or messages. Replicas of different formats then
 # share a Redis without seeing each other.
-FORMAT = 1
+FORMAT = 2
 KEY_TTL_MS = 10_000
 REPLICA_ID_LENGTH = 12
 

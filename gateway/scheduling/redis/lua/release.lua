@@ -1,17 +1,28 @@
 -- The end of a call, and of its lease. A second run of either does nothing.
 
-local function settle(id, estimate, weight, extra)
+local function settle(id, weight, extra)
   local flow, tenant = flow_of(id)
-  flow.in_flight, flow.served = flow.in_flight - 1, flow.served + extra / weight
+  flow.served = flow.served + extra / weight
   tenant.touched = now
-  flow.pending = flow.in_flight > 0 and flow.pending - estimate / weight or 0
   spend_tokens(tenant, extra, BURST_MS)
   if tenant.blocked then set_timer("t" .. sub(id, 2), free_at(tenant)) end
   if flow.ranked then rank(id, true) end
 end
 
--- release(grant id, tokens used by flow, requests answered, tuning, pace): frees the slot.
-operations.release = function(id, used, answered, tuning, pace)
+local function debit(terms, tokens)
+  local id, weight, request_ms, token_ms = unpack(terms)
+  local name, priority = "t" .. sub(id, 2), sub(id, 1, 1)
+  local tenant = edit(name) or create(name, {
+    flows = {}, call_at = 0, token_at = 0, weight = weight, request_ms = request_ms, token_ms = token_ms,
+  })
+  local flow = tenant.flows[priority] or { served = 0, pending = 0, waiting = 0, in_flight = 0 }
+  tenant.flows[priority] = flow
+  if flow.waiting == 0 then level(id, flow) end
+  settle(id, tenant.weight, tokens)
+end
+
+-- release(grant id, tokens used by flow, requests answered, tuning, pace, debits): frees the slot.
+operations.release = function(id, used, answered, tuning, pace, debits)
   local lease = edit("l" .. id)
   if not lease or not lease.slot then return end
   lease.slot = false
@@ -20,8 +31,12 @@ operations.release = function(id, used, answered, tuning, pace)
   for flow, charged in pairs(lease.charges) do
     local extra = (used and used[flow] or charged[1]) - charged[1]
     excess = excess + extra
-    settle(flow, charged[1], charged[2], extra)
+    local state = flow_of(flow)
+    state.in_flight = state.in_flight - 1
+    state.pending = state.in_flight > 0 and state.pending - charged[1] / charged[2] or 0
+    settle(flow, charged[2], extra)
   end
+  for _, row in ipairs(debits or {}) do debit(unpack(row)) end
   root.token_at = spend(root.token_at, excess * TOKEN_MS, BURST_MS)
   if lease.scope ~= "" then
     local scope = edit("s" .. lease.scope)

@@ -29,6 +29,11 @@ local function spend_quota(tenant, clocks, tokens)
   clocks.token_at = spend(clocks.token_at, tokens * tenant.token_ms, BURST_MS)
 end
 
+local function quota_wait(tenant)
+  if not tenant.blocked and free_at(tenant) <= now then return nil end
+  return { tenant.call_at >= tenant.token_at and "rpm" or "tpm", max(0, free_at(tenant) - now) }
+end
+
 local function scope_spacing(scope)
   if not scope.fades then return scope.call_ms end
   local faded = scope.call_ms * 0.5 ^ (((now - scope.learned_at) / FADE_MS) ^ 3)

@@ -98,7 +98,7 @@ local function step()
   reprice(root, "token_at", root.token_ms, TOKEN_MS)
   root.call_ms, root.token_ms = CALL_MS, TOKEN_MS
   call("ZADD", REPLICAS, now + REPLICA_MS, ME)
-  for _, operation in ipairs(OPERATIONS) do operations[operation[1]](unpack(operation, 2, 6)) end
+  for _, operation in ipairs(OPERATIONS) do operations[operation[1]](unpack(operation, 2, 7)) end
   store_submitted()
   if now - root.swept_at >= SWEEP_MS then sweep() end
   if root.timer_at <= now then ring_timers() end

@@ -23,14 +23,12 @@ end
 
 -- expire({ entry id, ... }): gives up those that are still waiting, and tells which they were.
 operations.expire = function(ids)
-  local expired = {}
   for i, place in ipairs(bulk_get(ENTRIES, ids)) do
     if is_waiting(place) then
       remove(place)
-      expired[#expired + 1] = ids[i]
+      tell(ME, { "expired", ids[i], quota_wait(read("t" .. sub(place, 34, 49))) }, "")
     end
   end
-  if #expired > 0 then tell(ME, { "expired", expired }, "") end
 end
 
 -- hurry({ entry id, ... }): their origin is shutting down.
