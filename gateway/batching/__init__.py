@@ -1,1 +1,1 @@
-"""Wire formats: recognise a request, merge several, split the reply. No I/O."""
+"""Batchers: each recognises a request, merges several and splits the response. No I/O."""

@@ -1,4 +1,4 @@
-"""What the rest of the gateway knows about a wire format."""
+"""The batcher interface, and the values that cross it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -32,30 +32,30 @@ def parse_body(raw: bytes) -> Json | None:
 
 @dataclass(slots=True)
 class BatchInput:
-    """One request, as its format sees it."""
+    """The batchable part of one request: its items, and what others must match to join it."""
 
     items: list[Any]
-    # The body without its items. Jobs merge only if this and `variant` are equal.
+    # The body without its items. Inputs merge only if this and `variant` are equal.
     shared: Json
     # What else must match, such as the items' type.
     variant: str
     # Estimated input tokens of each item.
     sizes: list[int]
-    # Estimated tokens that this job adds to a call, input and output.
+    # Estimated tokens that this input adds to a call, input and output.
     tokens: int
     # Estimated bytes that it adds to the reply.
     reply_bytes: int
-    # Estimated tokens that a call costs once, however many jobs it holds: a shared prompt.
+    # Estimated tokens that a call costs once, however many inputs it holds: a shared prompt.
     base_tokens: int = 0
     stream: bool = False
     # False: merging would slow it down, so it merges only while a request limit holds it up.
     short: bool = True
-    # What the format wants to remember of this one caller.
+    # What the batcher wants to remember of this one caller.
     extra: Any = None
 
 
 class Part(NamedTuple):
-    """One member's piece of a merged reply."""
+    """One member's share of a merged response."""
 
     body: bytes
     # Its share of the upstream's token counts; None if the upstream gave none.
@@ -65,7 +65,7 @@ class Part(NamedTuple):
     headers: tuple[tuple[str, str], ...] = ()
 
 
-class Piece(NamedTuple):
+class StreamChunk(NamedTuple):
     """Bytes for one member's stream. After `last`, that member gets no more."""
 
     member: int
@@ -77,17 +77,17 @@ class Demux(Protocol):
     """Turns one upstream stream into one stream per member.
 
     A member whose stream has not ended when the upstream's does, or when SplitError is raised, is
-    resent alone if it has had no piece yet. Otherwise its stream is broken off.
+    resent alone if it has had no chunk yet. Otherwise its stream is broken off.
     """
 
-    def feed(self, chunk: bytes) -> list[Piece]: ...
+    def feed(self, chunk: bytes) -> list[StreamChunk]: ...
 
-    def end(self) -> list[Piece]:
+    def end(self) -> list[StreamChunk]:
         """The upstream's stream ended in good order."""
 
 
 class MergedCall(ABC):
-    """One upstream call that carries several jobs."""
+    """One upstream call that carries several inputs."""
 
     body: bytes
     # Appended to the members' path.
@@ -95,43 +95,48 @@ class MergedCall(ABC):
 
     @abstractmethod
     def split(self, raw: bytes, headers: Mapping[str, str]) -> Sequence[Part | None]:
-        """One part per job, in order, from a 200 reply. None: resend that job alone.
+        """One part per input, in order, from a 200 reply. None: resend that input alone.
 
         Raises SplitError if nothing in the reply can be trusted.
         """
 
     def demux(self) -> Demux:
-        """For streamed jobs, in place of `split`."""
-        raise SplitError("this format does not stream")
+        """For streamed inputs, in place of `split`."""
+        raise SplitError("this batcher does not stream")
 
-    def plain(self, status: int, error: bytes) -> bool:
-        """Whether this error refuses something optional that `merge(plain=True)` leaves out."""
+    def refuses_optional_fields(self, status: int, error: bytes) -> bool:
+        """Whether this error refuses something optional that `merge(minimal=True)` leaves out."""
         return False
 
 
 class Batcher(ABC):
+    """One way to merge the requests of an API."""
+
     name: ClassVar[str]
     # The value of X-Batchgate-Mode on a merged reply.
     mode: ClassVar[Literal["native", "composite"]] = "native"
     # The same item always gives the same result and nothing is generated, so results may be
     # shared between equal items or cached, and a lost call may be sent again.
-    repeatable: ClassVar[bool] = False
+    idempotent: ClassVar[bool] = False
 
     @abstractmethod
     def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
-        """The job in this request, or None if it must go alone. Leaves `body` as it is."""
+        """The input in this request, or None if it must go alone. Leaves `body` as it is."""
 
     @abstractmethod
     def merge(
         self,
-        jobs: Sequence[BatchInput],
+        inputs: Sequence[BatchInput],
         tenants: Sequence[str],
         profile: Profile,
         *,
-        plain: bool = False,
+        minimal: bool = False,
     ) -> MergedCall:
-        """One call for these jobs. `tenants` names each job's tenant."""
+        """One call for these inputs. `tenants` names each input's tenant.
 
-    def token_budget(self, job: BatchInput, profile: Profile) -> int | None:
+        With `minimal`, the call leaves out the optional fields that the gateway would add.
+        """
+
+    def token_budget(self, batch_input: BatchInput, profile: Profile) -> int | None:
         """The most that `BatchInput.tokens` may add up to in a call that holds this input."""
         return profile.max_tokens

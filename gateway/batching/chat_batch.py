@@ -49,7 +49,7 @@ _ONLY_AT_DEFAULT = {"n": 1, "stream": False}
 
 
 class ChatBatch(Batcher):
-    """A job has one item: its conversation."""
+    """An input has one item: its conversation."""
 
     name = "chat_batch"
 
@@ -78,15 +78,17 @@ class ChatBatch(Batcher):
 
     def merge(
         self,
-        jobs: Sequence[BatchInput],
+        inputs: Sequence[BatchInput],
         tenants: Sequence[str],
         profile: Profile,
         *,
-        plain: bool = False,
+        minimal: bool = False,
     ) -> MergedCall:
-        shared = jobs[0].shared
-        merged = MergedChoices(jobs, profile, output_limit(shared))
-        merged.body = orjson.dumps({**shared, "messages": [job.items[0] for job in jobs]})
+        shared = inputs[0].shared
+        merged = MergedChoices(inputs, profile, output_limit(shared))
+        merged.body = orjson.dumps(
+            {**shared, "messages": [batch_input.items[0] for batch_input in inputs]}
+        )
         merged.path_suffix = "/batch"
         return merged
 

@@ -1,4 +1,4 @@
-"""Whose prompts and choices are whose in a merged call that generates text."""
+"""Maps the prompt and choice indexes of a merged call to its members."""
 
 from collections.abc import Sequence
 
@@ -25,33 +25,35 @@ def choices_per_prompt(shared: Json) -> int:
 
 
 class ChoiceIndexMap:
-    """Prompts are in the jobs' order, and prompt `p` has the choices from `p * n` on."""
+    """Prompts are in the inputs' order, and prompt `p` has the choices from `p * n` on."""
 
-    def __init__(self, jobs: Sequence[BatchInput]) -> None:
-        self.n = choices_per_prompt(jobs[0].shared)
+    def __init__(self, inputs: Sequence[BatchInput]) -> None:
+        self.n = choices_per_prompt(inputs[0].shared)
         # By prompt: its member, and its estimated tokens.
-        self.owners = [member for member, job in enumerate(jobs) for _ in job.items]
-        self.sizes = [size for job in jobs for size in job.sizes]
+        self.owners = [
+            member for member, batch_input in enumerate(inputs) for _ in batch_input.items
+        ]
+        self.sizes = [size for batch_input in inputs for size in batch_input.sizes]
         # By member: the indexes of its prompts, and of its choices.
         self.prompts: list[range] = []
         start = 0
-        for job in jobs:
-            self.prompts.append(range(start, start + len(job.items)))
-            start += len(job.items)
+        for batch_input in inputs:
+            self.prompts.append(range(start, start + len(batch_input.items)))
+            start += len(batch_input.items)
         self.choices = [range(own.start * self.n, own.stop * self.n) for own in self.prompts]
         self.choice_count = start * self.n
 
-    def per_member(self, values: Sequence[int]) -> list[int]:
+    def sum_by_choices(self, values: Sequence[int]) -> list[int]:
         """The sum for each member of values that come one per choice."""
         return [sum(values[own.start : own.stop]) for own in self.choices]
 
-    def inputs(self, sizes: Sequence[int]) -> list[int]:
+    def sum_by_prompts(self, sizes: Sequence[int]) -> list[int]:
         """The sum for each member of values that come one per prompt."""
         return [sum(sizes[own.start : own.stop]) for own in self.prompts]
 
     def take_annotations(self, fields: Fields) -> dict[int, bytes]:
         """Remove the verdicts on prompts. Return each member's own, as object members."""
-        cut: dict[int, bytes] = {}
+        annotations: dict[int, bytes] = {}
         for name in _ANNOTATIONS:
             if not raw_json.is_filled(fields.get(name)):
                 continue
@@ -62,10 +64,10 @@ class ChoiceIndexMap:
                 own = prompt - self.prompts[member].start
                 rows.setdefault(member, []).append(numbered(row, own, b"prompt_index"))
             for member, own_rows in rows.items():
-                cut[member] = cut.get(member, b"") + raw_json.members(
+                annotations[member] = annotations.get(member, b"") + raw_json.members(
                     {name: raw_json.array(own_rows)}
                 )
-        return cut
+        return annotations
 
     def refuse_unowned(self, fields: Fields) -> None:
         """Raise if a field that several members would get may be about one of them."""

@@ -36,59 +36,59 @@ def is_llamacpp(fields: Fields) -> bool:
 
 
 class MergedChoices(MergedCall):
-    def __init__(self, jobs: Sequence[BatchInput], profile: Profile, limit: int | None) -> None:
-        self._seating = ChoiceIndexMap(jobs)
-        self._jobs, self._shared = jobs, jobs[0].shared
+    def __init__(self, inputs: Sequence[BatchInput], profile: Profile, limit: int | None) -> None:
+        self._index_map = ChoiceIndexMap(inputs)
+        self._inputs, self._shared = inputs, inputs[0].shared
         self._profile = profile
         self._limit = limit
 
     def split(self, raw: bytes, headers: Mapping[str, str]) -> list[Part]:
         if raw.lstrip().startswith(b"["):
             return self._split_array(raw)
-        seating = self._seating
+        index_map = self._index_map
         fields = raw_json.decode(raw_json.OBJECT, raw)
-        rows = raw_json.in_index_order(_take_choices(fields), seating.choice_count)
-        annotations = seating.take_annotations(fields)
-        seating.refuse_unowned(fields)
+        rows = raw_json.in_index_order(_take_choices(fields), index_map.choice_count)
+        annotations = index_map.take_annotations(fields)
+        index_map.refuse_unowned(fields)
         first_only = self._profile.first_prompt_usage or is_llamacpp(fields)
         counts = raw_json.take_values(fields, ("usage", "timings") if first_only else ("usage",))
         shares = self._extrapolate(counts, rows) if first_only else self._share(counts, rows)
         prefix = raw_json.take_id_prefix(fields)
         head = raw_json.members(fields)
         parts = []
-        for member, (own, share) in enumerate(zip(seating.choices, shares, strict=True)):
+        for member, (own, share) in enumerate(zip(index_map.choices, shares, strict=True)):
             choices = raw_json.array(numbered(rows[index], index - own.start) for index in own)
             rest = raw_json.closing((head + annotations.get(member, b""), prefix), share)
             parts.append(Part(b'{"choices":' + choices + rest, *count_tokens(share.get("usage"))))
         return parts
 
     def _share(self, counts: Json, rows: Sequence[Fields]) -> list[Json]:
-        seating = self._seating
-        firsts = rows[:: seating.n]
+        index_map = self._index_map
+        firsts = rows[:: index_map.n]
         exact = [_length(row.get("prompt_token_ids")) for row in firsts]
-        inputs = seating.inputs(exact if all(exact) else seating.sizes)
-        outputs = self._outputs(rows, count_tokens(counts.get("usage"))[1])
-        return share_usage(counts, inputs, seating.per_member(outputs))
+        input_counts = index_map.sum_by_prompts(exact if all(exact) else index_map.sizes)
+        output_counts = self._outputs(rows, count_tokens(counts.get("usage"))[1])
+        return share_usage(counts, input_counts, index_map.sum_by_choices(output_counts))
 
     def _outputs(self, rows: Sequence[Fields], total: int | None = None) -> list[int]:
         """Each choice's tokens. The unknown ones divide what the others leave of `total`."""
-        made = [self._known_output(row) for row in rows]
+        output_tokens = [self._known_output(row) for row in rows]
         guesses = {
             index: self._guess_output(index, row)
             for index, row in enumerate(rows)
-            if not made[index]
+            if not output_tokens[index]
         }
         shares = list(guesses.values())
-        if guesses and total is not None and total >= sum(made):
-            shares = apportion(total - sum(made), shares, least=1)
+        if guesses and total is not None and total >= sum(output_tokens):
+            shares = apportion(total - sum(output_tokens), shares, minimum=1)
         for index, share in zip(guesses, shares, strict=True):
-            made[index] = share
-        return made
+            output_tokens[index] = share
+        return output_tokens
 
     def _known_output(self, row: Fields) -> int:
         """0 if the choice does not show how many tokens it cost."""
         best_of = self._shared.get("best_of")
-        if best_of is not None and best_of > self._seating.n:
+        if best_of is not None and best_of > self._index_map.n:
             return 0
         cut_off = bytes(row.get("finish_reason", b"")) == b'"length"'
         return _length(row.get("token_ids")) or (cut_off and self._limit) or 0
@@ -101,7 +101,7 @@ class MergedChoices(MergedCall):
             size = sum(len(raw) for name, raw in message.items() if name != "role")
         tokens = size // _BYTES_PER_TOKEN
         if self._shared.get("echo") and "text" in row:
-            tokens -= self._seating.sizes[index // self._seating.n]
+            tokens -= self._index_map.sizes[index // self._index_map.n]
         return max(1, min(tokens, self._limit or tokens))
 
     def _extrapolate(self, counts: Json, rows: Sequence[Fields]) -> list[Json]:
@@ -110,24 +110,29 @@ class MergedChoices(MergedCall):
         Dividing them would bill the whole call as one prompt. The timings and the cache's share
         describe that prompt, so the other members get zeros there.
         """
-        seating = self._seating
-        shares = [counts, *(zero_usage(counts) for _ in seating.prompts[1:])]
-        given, made = count_tokens(counts.get("usage"))
-        if given is None:
+        index_map = self._index_map
+        shares = [counts, *(zero_usage(counts) for _ in index_map.prompts[1:])]
+        input_tokens, output_tokens = count_tokens(counts.get("usage"))
+        if input_tokens is None:
             return shares
-        sizes = [_pieces(item) for job in self._jobs for item in job.items]
-        inputs = [max(1, round(given * size / sizes[0])) for size in sizes]
-        outputs = self._outputs(rows)
+        sizes = [_count_words(item) for batch_input in self._inputs for item in batch_input.items]
+        input_counts = [max(1, round(input_tokens * size / sizes[0])) for size in sizes]
+        output_counts = self._outputs(rows)
         # Some builds do add up the output.
-        if abs(made - sum(outputs)) < abs(made - outputs[0]):
-            outputs = apportion(made, self._outputs(rows, made))
+        if abs(output_tokens - sum(output_counts)) < abs(output_tokens - output_counts[0]):
+            output_counts = apportion(output_tokens, self._outputs(rows, output_tokens))
         else:
-            outputs[0] = made
-        for share, used, made in zip(
-            shares, seating.inputs(inputs), seating.per_member(outputs), strict=True
+            output_counts[0] = output_tokens
+        for share, member_input, member_output in zip(
+            shares,
+            index_map.sum_by_prompts(input_counts),
+            index_map.sum_by_choices(output_counts),
+            strict=True,
         ):
             share["usage"].update(
-                prompt_tokens=used, completion_tokens=made, total_tokens=used + made
+                prompt_tokens=member_input,
+                completion_tokens=member_output,
+                total_tokens=member_input + member_output,
             )
         return shares
 
@@ -135,13 +140,13 @@ class MergedChoices(MergedCall):
         """Older llama.cpp answers several prompts with a list of whole completions."""
         wholes = raw_json.decode(raw_json.OBJECTS, raw)
         choices = list(map(_take_choices, wholes))
-        if len(wholes) != self._seating.choice_count or any(len(own) != 1 for own in choices):
+        if len(wholes) != self._index_map.choice_count or any(len(own) != 1 for own in choices):
             raise SplitError("wanted one completion per choice")
         for place, [choice] in enumerate(choices):
             if raw_json.decode(raw_json.VALUE, choice.pop("index", None)) != place:
                 raise SplitError("the completions are not in the prompts' order")
         parts = []
-        for own in self._seating.choices:
+        for own in self._index_map.choices:
             bodies, usages = [], []
             for place in own:
                 head, counts = raw_json.take_head(wholes[place], 1, "usage")
@@ -162,7 +167,7 @@ def _take_choices(fields: Fields) -> list[Fields]:
     return rows
 
 
-def _pieces(prompt: Any) -> int:
+def _count_words(prompt: Any) -> int:
     """Tracks a tokenizer across prose, digits and CJK, which a length in bytes does not."""
     return _PIECE.subn("", prompt)[1] if type(prompt) is str else len(prompt)
 

@@ -87,32 +87,35 @@ class Completions(Batcher):
 
     def merge(
         self,
-        jobs: Sequence[BatchInput],
+        inputs: Sequence[BatchInput],
         tenants: Sequence[str],
         profile: Profile,
         *,
-        plain: bool = False,
+        minimal: bool = False,
     ) -> MergedCall:
         # Holding a stream back delays it, which is worth it only to keep tenants' texts apart.
-        wary = profile.kind == "generic" and len(set(tenants)) > 1
-        return MergedPrompts(jobs, profile, plain=plain, wary=wary)
+        verify_indexes = profile.kind == "generic" and len(set(tenants)) > 1
+        return MergedPrompts(inputs, profile, minimal=minimal, verify_indexes=verify_indexes)
 
 
 class MergedPrompts(MergedChoices):
     def __init__(
-        self, jobs: Sequence[BatchInput], profile: Profile, *, plain: bool, wary: bool
+        self, inputs: Sequence[BatchInput], profile: Profile, *, minimal: bool, verify_indexes: bool
     ) -> None:
-        super().__init__(jobs, profile, _limit(jobs[0].shared))
-        self._wary = wary
-        self._wants_usage = [bool(job.extra) for job in jobs]
-        body = {**self._shared, "prompt": [item for job in jobs for item in job.items]}
+        super().__init__(inputs, profile, _limit(inputs[0].shared))
+        self._verify_indexes = verify_indexes
+        self._wants_usage = [bool(batch_input.extra) for batch_input in inputs]
+        body = {
+            **self._shared,
+            "prompt": [item for batch_input in inputs for item in batch_input.items],
+        }
         options = body.get("stream_options") or {}
         # The call's usage comes after its slowest choice. Counts per choice let a caller who asked
         # for usage leave before that, and with exact figures.
         self._added_running = (
             any(self._wants_usage)
             and profile.running_usage
-            and not plain
+            and not minimal
             and _RUNNING not in options
         )
         if any(self._wants_usage):
@@ -123,15 +126,15 @@ class MergedPrompts(MergedChoices):
 
     def demux(self) -> Demux:
         return CompletionDemux(
-            self._seating,
+            self._index_map,
             self._profile,
             self._wants_usage,
             running=self._asked_running or self._added_running,
             hide_running=self._added_running,
-            wary=self._wary,
+            verify_indexes=self._verify_indexes,
         )
 
-    def plain(self, status: int, error: bytes) -> bool:
+    def refuses_optional_fields(self, status: int, error: bytes) -> bool:
         return self._added_running and status in (400, 422) and _RUNNING.encode() in error
 
 

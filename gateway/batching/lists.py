@@ -1,7 +1,7 @@
 """Merging for any API that takes a list and returns one result per item.
 
-A reply is read into a sheet: one row per item, and a head with the rest. Splitting, the cache
-and the cutting-up of long lists all write replies from some of a sheet's rows.
+A response is read into one row per item, and a head with the rest. Splitting a batch, the cache and
+the splitting of long lists all write responses from some of those rows.
 """
 
 import re
@@ -25,7 +25,7 @@ _COUNT = re.compile(r"[0-9]{1,9}")
 
 @dataclass(slots=True)
 class ListResponse:
-    # The head and the rows are the format's own business, but must survive MessagePack.
+    # The head and the rows are opaque outside the batcher, and must survive MessagePack.
     head: Any
     rows: list[Any]
     # The reply's top-level fields that count the whole call, such as {"usage": {...}}.
@@ -40,7 +40,7 @@ class ListBatcher(Batcher):
     shared_lists: ClassVar[tuple[str, ...]] = ()
     # Reply headers that count the whole call.
     counted_headers: ClassVar[tuple[str, ...]] = ()
-    repeatable = True
+    idempotent = True
 
     @abstractmethod
     def read(self, raw: bytes, count: int) -> ListResponse:
@@ -72,30 +72,30 @@ class ListBatcher(Batcher):
 
     def merge(
         self,
-        jobs: Sequence[BatchInput],
+        inputs: Sequence[BatchInput],
         tenants: Sequence[str],
         profile: Profile,
         *,
-        plain: bool = False,
+        minimal: bool = False,
     ) -> MergedCall:
-        return MergedList(self, jobs, tenants)
+        return MergedList(self, inputs, tenants)
 
 
 class MergedList(MergedCall):
     def __init__(
-        self, form: ListBatcher, jobs: Sequence[BatchInput], tenants: Sequence[str]
+        self, batcher: ListBatcher, inputs: Sequence[BatchInput], tenants: Sequence[str]
     ) -> None:
-        self._form, self._jobs = form, jobs
+        self._batcher, self._inputs = batcher, inputs
         self._items: list[Any] = []
-        # For each job, where its items are in the call. Equal items share a place only within a
+        # For each input, where its items are in the call. Equal items share a place only within a
         # tenant: across tenants, a smaller bill would reveal what another has asked.
         self._places: list[list[int]] = []
         seen: dict[tuple[str, Any], int] = {}
-        for job, tenant in zip(jobs, tenants, strict=True):
+        for batch_input, tenant in zip(inputs, tenants, strict=True):
             places = []
-            for item in job.items:
+            for item in batch_input.items:
                 place = len(self._items)
-                if form.repeatable:
+                if batcher.idempotent:
                     place = seen.setdefault(
                         (tenant, item if type(item) is str else tuple(item)), place
                     )
@@ -103,37 +103,40 @@ class MergedList(MergedCall):
                     self._items.append(item)
                 places.append(place)
             self._places.append(places)
-        self.body = form.body_for(jobs[0].shared, self._items)
+        self.body = batcher.body_for(inputs[0].shared, self._items)
 
     def split(self, raw: bytes, headers: Mapping[str, str]) -> list[Part]:
-        form = self._form
-        sheet = form.read(raw, len(self._items))
+        batcher = self._batcher
+        listed = batcher.read(raw, len(self._items))
         weights = self._weights()
         columns = [
             [(name, str(share)) for share in apportion(int(headers[name]), weights)]
-            for name in form.counted_headers
+            for name in batcher.counted_headers
             if _COUNT.fullmatch(headers.get(name, ""))
         ]
         parts = []
-        shares = share_usage(sheet.counts, weights)
+        shares = share_usage(listed.counts, weights)
         for member, (places, counts) in enumerate(zip(self._places, shares, strict=True)):
-            body = form.write(sheet.head, [sheet.rows[place] for place in places], counts)
+            body = batcher.write(listed.head, [listed.rows[place] for place in places], counts)
             own = tuple(column[member] for column in columns) if columns else ()
-            used, made = form.tokens_in(counts)
+            used, made = batcher.tokens_in(counts)
             if used is None:
                 used = next((int(share) for name, share in own if name == TOKENS_HEADER), None)
             parts.append(Part(body, used, made, own))
         return parts
 
     def _weights(self) -> list[int]:
-        """Each job's part of the input. Those who share an item share its cost."""
+        """Each input's part of the input. Those who share an item share its cost."""
         if len(self._items) == sum(map(len, self._places)):
-            return [sum(job.sizes) for job in self._jobs]
+            return [sum(batch_input.sizes) for batch_input in self._inputs]
         uses = [0] * len(self._items)
         for places in self._places:
             for place in places:
                 uses[place] += 1
         return [
-            sum(1024 * size // uses[place] for size, place in zip(job.sizes, places, strict=True))
-            for job, places in zip(self._jobs, self._places, strict=True)
+            sum(
+                1024 * size // uses[place]
+                for size, place in zip(batch_input.sizes, places, strict=True)
+            )
+            for batch_input, places in zip(self._inputs, self._places, strict=True)
         ]

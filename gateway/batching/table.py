@@ -22,4 +22,4 @@ NATIVE: tuple[tuple[str, Batcher], ...] = (
 
 
 def native_format(path: str) -> Batcher | None:
-    return next((form for ending, form in NATIVE if path.endswith(ending)), None)
+    return next((batcher for ending, batcher in NATIVE if path.endswith(ending)), None)

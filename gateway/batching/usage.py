@@ -17,7 +17,7 @@ _PART_OF = {
 _CACHED_INPUT = ("cache_creation_input_tokens", "cache_read_input_tokens")
 
 
-def apportion(total: int, weights: Sequence[int], *, least: int = 0) -> list[int]:
+def apportion(total: int, weights: Sequence[int], *, minimum: int = 0) -> list[int]:
     """Whole shares in proportion to the weights that add up to exactly `total`."""
     whole = sum(weights)
     if not whole:
@@ -28,37 +28,43 @@ def apportion(total: int, weights: Sequence[int], *, least: int = 0) -> list[int
         due = total * running // whole
         shares.append(due - given)
         given = due
-    if min(shares) < least <= total // len(shares):
-        return [least + share for share in apportion(total - least * len(shares), weights)]
+    if min(shares) < minimum <= total // len(shares):
+        return [minimum + share for share in apportion(total - minimum * len(shares), weights)]
     return shares
 
 
-def share_usage(usage: Any, inputs: Sequence[int], outputs: Sequence[int] = ()) -> list[Any]:
+def share_usage(
+    usage: Any, input_weights: Sequence[int], output_weights: Sequence[int] = ()
+) -> list[Any]:
     """One copy of `usage` per member, each number replaced by that member's share.
 
-    Counts of output go by `outputs` (if given), all others by `inputs`. A share stays consistent:
+    Output counts go by `output_weights`, if there are any. A share stays consistent:
     its total is the sum of its parts, and no detail exceeds the count it belongs to.
     """
-    return _share(usage, inputs, outputs or inputs, least=1)
+    return _share(usage, input_weights, output_weights or input_weights, minimum=1)
 
 
-def _share(value: Any, inputs: Sequence[int], outputs: Sequence[int], least: int) -> list[Any]:
+def _share(
+    value: Any, input_weights: Sequence[int], output_weights: Sequence[int], minimum: int
+) -> list[Any]:
     if type(value) is int:
-        return apportion(value, inputs, least=least)
+        return apportion(value, input_weights, minimum=minimum)
     if type(value) is float and value.is_integer():
-        return list(map(float, apportion(int(value), inputs, least=least)))
+        return list(map(float, apportion(int(value), input_weights, minimum=minimum)))
     if type(value) is float:
-        return [value * share / 10**9 for share in apportion(10**9, inputs)]
+        return [value * share / 10**9 for share in apportion(10**9, input_weights)]
     if type(value) is not dict or not value:
-        return [value] * len(inputs)
+        return [value] * len(input_weights)
     columns: dict[str, list[Any]] = {}
     for name in sorted(value, key=lambda name: name in _PART_OF or name.endswith("_details")):
         parent = _PART_OF.get(name) or name.removesuffix("_details")
         if parent in columns and type(value[parent]) is int:
-            columns[name] = _share(value[name], columns[parent], columns[parent], least=0)
+            columns[name] = _share(value[name], columns[parent], columns[parent], minimum=0)
         else:
-            weights = outputs if any(word in name for word in _OUTPUT_WORDS) else inputs
-            columns[name] = _share(value[name], weights, outputs, least)
+            weights = (
+                output_weights if any(word in name for word in _OUTPUT_WORDS) else input_weights
+            )
+            columns[name] = _share(value[name], weights, output_weights, minimum)
     for names in _ADDENDS:
         parts = [name for name in names if type(value.get(name)) is int]
         total = value.get("total_tokens")
@@ -67,7 +73,7 @@ def _share(value: Any, inputs: Sequence[int], outputs: Sequence[int], least: int
             and type(total) is int
             and (rest := total - sum(map(value.__getitem__, parts))) >= 0
         ):
-            addends = [apportion(rest, outputs), *(columns[name] for name in parts)]
+            addends = [apportion(rest, output_weights), *(columns[name] for name in parts)]
             columns["total_tokens"] = list(map(sum, zip(*addends, strict=True)))
             break
     ordered = [columns[name] for name in value]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from gateway.batching.base import MergedCall, Piece, SplitError
+from gateway.batching.base import MergedCall, SplitError, StreamChunk
 from gateway.batching.usage import apportion
 from gateway.clock import now_ms
 from gateway.errors import Code, GatewayError
@@ -76,7 +76,7 @@ class Call:
             self._record.failed(error)
             if error.code is Code.upstream_unreachable and not self._answered:
                 self._refund()
-                may_resend = len(self._members) > 1 and self._family.form.repeatable
+                may_resend = len(self._members) > 1 and self._family.form.idempotent
                 if may_resend and is_drop(error.__cause__):
                     # One item may be what brings the connection down.
                     return Failure(Fault.SERVER, outage=error)
@@ -139,7 +139,7 @@ class Call:
         else:
             route, body = self._family.route, waiter.payload or b""
             headers = [*route.headers, *_MERGED_HEADERS]
-        repeat = self._family.form.repeatable
+        repeat = self._family.form.idempotent
         headers = self._record.sending(headers, body)
         answer = await self._outlet.client.send("POST", route.url, headers, body, repeat=repeat)
         self._saw_head(answer)
@@ -187,7 +187,7 @@ class Call:
         await closed.wait()
 
     def _saw_reply(self, size: int) -> None:
-        if self._family.form.repeatable:
+        if self._family.form.idempotent:
             self._family.lesson.saw_rows(size // self._size.items)
 
     def _put_off(self, answer: UpstreamResponse, reply: Response) -> None:
@@ -203,13 +203,13 @@ class Call:
     async def _merged(self) -> Failure | None:
         family, members = self._family, self._members
         jobs, tenants = [m.job for m in members], [m.waiter.flow.tenant for m in members]
-        merged = family.form.merge(jobs, tenants, self._outlet.profile, plain=self._plain)
+        merged = family.form.merge(jobs, tenants, self._outlet.profile, minimal=self._plain)
         url = family.route.url
         if merged.path_suffix:
             url = url.with_path(url.raw_path + merged.path_suffix, encoded=True, keep_query=True)
         headers = self._record.sending([*family.route.headers, *_MERGED_HEADERS], merged.body)
         answer = await self._outlet.client.send(
-            "POST", url, headers, merged.body, repeat=family.form.repeatable
+            "POST", url, headers, merged.body, repeat=family.form.idempotent
         )
         self._saw_head(answer)
         try:
@@ -265,7 +265,7 @@ class Call:
             weights = [member.job.tokens for member in members]
             self._count(list(zip(apportion(given, weights), apportion(made, weights), strict=True)))
 
-    def _pour(self, pieces: list[Piece], headers: list[Header]) -> None:
+    def _pour(self, pieces: list[StreamChunk], headers: list[Header]) -> None:
         for index, data, last in pieces:
             member = self._members[index]
             if member.done:
@@ -287,7 +287,7 @@ class Call:
         if (
             not self._plain
             and fault in (Fault.CONTENT, Fault.SERVER)
-            and merged.plain(status, error)
+            and merged.refuses_optional_fields(status, error)
         ):
             return Failure(fault, try_plain=True)
         evidence = self._batch.evidence

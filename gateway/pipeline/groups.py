@@ -116,7 +116,7 @@ class BatchGroups:
             self._max_tokens(form, job, lesson),
             job.base_tokens,
             flush,
-            self._profile.self_hosted and form.repeatable,
+            self._profile.self_hosted and form.idempotent,
             scope,
             lesson.controller.tuning if tuned else Tuning(max_items, upstream.max_wait_ms),
         )

@@ -65,7 +65,7 @@ class Planner:
     async def _direct(
         self, request: Request, body: Json | None, ways: BatchingOptions, reason: str
     ) -> Response:
-        repeat = bool(ways.native and ways.native.repeatable)
+        repeat = bool(ways.native and ways.native.idempotent)
         return await pass_through(self.outlet, request, body, reason, repeat=repeat)
 
     async def _repeatable(
@@ -125,7 +125,7 @@ class Planner:
     ) -> Response:
         # Per tenant, so that one tenant's inputs cannot switch merging off for another.
         key = request.terms.flow.tenant + prompt_key(job)
-        advice = self._advisor.advise(key, job, now_ms())
+        advice = self._advisor.decide(key, job, now_ms())
         if advice is MergeDecision.LOSING:
             reply = await self._direct(request, body, ways, "losing")
         else:

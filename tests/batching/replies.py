@@ -54,9 +54,14 @@ def recognise(path, body, kind="generic"):
 
 
 def merge(path, bodies, kind="generic", tenants=None, **options):
-    jobs = [recognise(path, body, kind) for body in bodies]
-    assert all((job.shared, job.variant) == (jobs[0].shared, jobs[0].variant) for job in jobs)
-    return native_format(path).merge(jobs, tenants or ["t"] * len(jobs), PROFILES[kind], **options)
+    inputs = [recognise(path, body, kind) for body in bodies]
+    assert all(
+        (batch_input.shared, batch_input.variant) == (inputs[0].shared, inputs[0].variant)
+        for batch_input in inputs
+    )
+    return native_format(path).merge(
+        inputs, tenants or ["t"] * len(inputs), PROFILES[kind], **options
+    )
 
 
 @st.composite

@@ -162,8 +162,8 @@ def test_which_completions_are_short(fields, short):
 
 
 def test_hidden_candidates_are_charged_for():
-    job = recognise(PATH, {"prompt": [[1, 2], [3]], "max_tokens": 10, "n": 2, "best_of": 5})
-    assert job.tokens == 3 + 2 * 5 * 10
+    batch_input = recognise(PATH, {"prompt": [[1, 2], [3]], "max_tokens": 10, "n": 2, "best_of": 5})
+    assert batch_input.tokens == 3 + 2 * 5 * 10
 
 
 @pytest.mark.parametrize(

@@ -27,12 +27,12 @@ def usage(given, made):
     return {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
 
 
-def merged_for(prompts, asking, kind="generic", plain=False, tenants=None, **fields):
+def merged_for(prompts, asking, kind="generic", minimal=False, tenants=None, **fields):
     bodies = [
         {"prompt": prompt, "stream": True, **(ASKS if asks else {}), **fields}
         for prompt, asks in zip(prompts, asking, strict=True)
     ]
-    return merge("/v1/completions", bodies, kind, tenants, plain=plain)
+    return merge("/v1/completions", bodies, kind, tenants, minimal=minimal)
 
 
 def run(merged, chunks):
@@ -156,11 +156,13 @@ def test_running_usage_lets_a_caller_who_asked_leave_early_with_exact_counts(kin
 def test_running_usage_is_added_only_when_needed_and_can_be_left_out():
     refusal = b"unknown field continuous_usage_stats"
     assert "stream_options" not in json.loads(merged_for("ab", [False] * 2, "vllm").body)
-    assert merged_for("ab", [True] * 2, "vllm").plain(400, refusal)
-    assert not merged_for("ab", [True] * 2, "vllm").plain(400, b"the prompt is too long")
-    plain = merged_for("ab", [True] * 2, "vllm", plain=True)
-    assert json.loads(plain.body)["stream_options"] == {"include_usage": True}
-    assert not plain.plain(400, refusal)
+    assert merged_for("ab", [True] * 2, "vllm").refuses_optional_fields(400, refusal)
+    assert not merged_for("ab", [True] * 2, "vllm").refuses_optional_fields(
+        400, b"the prompt is too long"
+    )
+    minimal = merged_for("ab", [True] * 2, "vllm", minimal=True)
+    assert json.loads(minimal.body)["stream_options"] == {"include_usage": True}
+    assert not minimal.refuses_optional_fields(400, refusal)
 
 
 def test_callers_who_ask_for_running_usage_see_it():

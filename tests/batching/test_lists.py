@@ -109,18 +109,18 @@ def test_each_caller_gets_the_reply_of_a_direct_call(route, data, used, indent):
 
 @each_route
 def test_rows_of_different_replies_survive_messagepack_under_one_head(route):
-    form = native_format(route.path)
+    batcher = native_format(route.path)
 
     def stored(items):
-        sheet = form.read(dump(route.reply(items, 7)), len(items))
+        sheet = batcher.read(dump(route.reply(items, 7)), len(items))
         return msgspec.msgpack.decode(
             msgspec.msgpack.encode((sheet.head, sheet.rows, sheet.counts))
         )
 
     (head, first, counts), (_, second, _) = stored(["a", "b"]), stored(["c"])
-    written = form.write(head, [second[0], first[1], second[0]], zero_usage(counts))
+    written = batcher.write(head, [second[0], first[1], second[0]], zero_usage(counts))
     assert without_id(load(written)) == without_id(route.reply(["c", "b", "c"], 0))
-    assert load(form.write(head, first, {}))
+    assert load(batcher.write(head, first, {}))
 
 
 @each_route
@@ -171,9 +171,11 @@ def test_what_is_not_a_batch_goes_alone(path, body):
 
 
 def test_a_token_list_is_one_item_and_never_joins_text():
-    jobs = [recognise("/embeddings", {"input": x}) for x in ("hi", ["a", "b"], [1, 2], [[1], [2]])]
-    assert [len(job.items) for job in jobs] == [1, 2, 1, 2]
-    assert jobs[0].variant == jobs[1].variant != jobs[2].variant == jobs[3].variant
+    inputs = [
+        recognise("/embeddings", {"input": x}) for x in ("hi", ["a", "b"], [1, 2], [[1], [2]])
+    ]
+    assert [len(batch_input.items) for batch_input in inputs] == [1, 2, 1, 2]
+    assert inputs[0].variant == inputs[1].variant != inputs[2].variant == inputs[3].variant
 
 
 def test_cohere_merges_with_several_embedding_types():

@@ -156,7 +156,7 @@ class Faulty(Embeddings):
             raise RuntimeError
         return super().recognise(body, profile)
 
-    def merge(self, jobs, tenants, profile, *, plain=False):
+    def merge(self, jobs, tenants, profile, *, minimal=False):
         if ["unmergeable"] in [job.items for job in jobs]:
             raise RuntimeError
         return super().merge(jobs, tenants, profile)

@@ -29,8 +29,8 @@ class Delta(NamedTuple):
 
 class Done(NamedTuple):
     member: int
-    # It ran past its caller's limit and was cut there.
-    cut: bool = False
+    # It ran past its caller's limit and was truncated there.
+    truncated: bool = False
 
 
 class RepeatedId(SplitError):
@@ -52,7 +52,7 @@ class AnswerReader:
         self._member = 0
         # The current answer so far, and how much of it has gone out.
         self._written = ""
-        self._given_chars = 0
+        self._sent_chars = 0
         self._ended = False
 
     @property
@@ -74,13 +74,13 @@ class AnswerReader:
             elif not self._ended:
                 yield from self._pass_on(token.text)
 
-    def ran_out(self) -> Iterator[Done]:
+    def hit_limit(self) -> Iterator[Done]:
         """The call met its output limit. An answer that has had its own ends as it would alone."""
         limit = self._expected.limit
-        flowing = self._given_chars and not self._ended
+        flowing = self._sent_chars and not self._ended
         if flowing and limit is not None and estimate_tokens(self._written) >= limit:
             self._ended = True
-            yield Done(self._member, cut=True)
+            yield Done(self._member, truncated=True)
 
     def _begin(self, name: str) -> None:
         member = self._members.get(name)
@@ -89,7 +89,7 @@ class AnswerReader:
         if member in self._seen:
             raise RepeatedId(member)
         self._seen.add(member)
-        self._member, self._written, self._given_chars, self._ended = member, "", 0, False
+        self._member, self._written, self._sent_chars, self._ended = member, "", 0, False
 
     @property
     def _item(self) -> str:
@@ -100,14 +100,14 @@ class AnswerReader:
         allowed = self._written[: self._max_chars]
         # It may yet turn out blank, a copy or cut short, and can be resent only while nothing has
         # gone out.
-        if not self._given_chars and (self._item.startswith(allowed.strip()) or self._lacks_room()):
+        if not self._sent_chars and (self._item.startswith(allowed.strip()) or self._lacks_room()):
             return
-        if fresh := allowed[self._given_chars :]:
-            self._given_chars = len(allowed)
+        if fresh := allowed[self._sent_chars :]:
+            self._sent_chars = len(allowed)
             yield Delta(self._member, fresh)
         if len(allowed) < len(self._written):
             self._ended = True
-            yield Done(self._member, cut=True)
+            yield Done(self._member, truncated=True)
 
     def _lacks_room(self) -> bool:
         """Whether earlier answers may have used up output that was set aside for this one."""
@@ -119,7 +119,7 @@ class AnswerReader:
         if self._ended:
             return
         self._ended = True
-        if not self._given_chars:
+        if not self._sent_chars:
             if self._written.strip() in ("", self._item) or self._is_too_long(self._written):
                 return
             yield Delta(self._member, self._written)
@@ -146,7 +146,7 @@ def read_answers(content: str, expected: Expected) -> dict[int, str]:
         for step in AnswerReader(expected).feed(content):
             if isinstance(step, Delta):
                 written[step.member] = written.get(step.member, "") + step.text
-            elif not step.cut:
+            elif not step.truncated:
                 answers[step.member] = written[step.member]
     except RepeatedId as repeat:
         answers.pop(repeat.member, None)

@@ -42,15 +42,15 @@ def _framed(tokens: int) -> int:
     return tokens + tokens // 8 + ITEM_FRAMING_TOKENS
 
 
-def room_for_items(job: BatchInput, profile: Profile) -> int:
+def room_for_items(batch_input: BatchInput, profile: Profile) -> int:
     whole = min(profile.max_tokens or _MAX_CALL_TOKENS, _MAX_CALL_TOKENS)
-    return max(1, min(whole - job.base_tokens, _MAX_ITEMS_TOKENS))
+    return max(1, min(whole - batch_input.base_tokens, _MAX_ITEMS_TOKENS))
 
 
-def call_limit(limit: int, jobs: Sequence[BatchInput], profile: Profile, *, reasons: bool) -> int:
+def call_limit(limit: int, inputs: Sequence[BatchInput], profile: Profile, *, reasons: bool) -> int:
     """The output limit of a call whose callers each asked for `limit`."""
-    room = room_for_items(jobs[0], profile) - sum(job.sizes[0] for job in jobs)
-    answers = max(min(len(jobs) * _framed(limit), room), len(jobs) * reserved_tokens(limit))
+    room = room_for_items(inputs[0], profile) - sum(batch_input.sizes[0] for batch_input in inputs)
+    answers = max(min(len(inputs) * _framed(limit), room), len(inputs) * reserved_tokens(limit))
     # A very large limit may be the model's maximum, so nothing is added to it.
     return max(limit, answers + call_overhead(reasons=reasons))
 

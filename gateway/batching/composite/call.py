@@ -21,7 +21,7 @@ from gateway.batching.base import (
 from gateway.batching.composite import budget, prompt
 from gateway.batching.composite.answers import Expected, read_answers
 from gateway.batching.composite.nesting import fits, nest
-from gateway.batching.composite.prompt import Shape
+from gateway.batching.composite.prompt import AnswerFormat
 from gateway.batching.items import estimate_tokens, is_text_part, output_limit, read_items
 from gateway.batching.usage import count_tokens, share_usage
 from gateway.config.profiles import Profile
@@ -36,8 +36,8 @@ _REFUSAL_STATUSES = (400, 422, 500, 501)
 _REPLY_FRAME_BYTES = 512
 
 
-class Roster(NamedTuple):
-    """The members of one call, as those who read its reply need to know them."""
+class ReplyContext(NamedTuple):
+    """What the readers of a reply need to know about the members of its call."""
 
     expected: Expected
     # By these the call's input tokens are shared out.
@@ -46,9 +46,11 @@ class Roster(NamedTuple):
 
     def share(self, usage: Any, answer_chars: Mapping[int, int]) -> dict[int, Any]:
         """Shares for the members who were answered. The others pay for their own second call."""
-        inputs = [self.input_weights[member] for member in answer_chars]
-        outputs = [chars + budget.ITEM_FRAMING_TOKENS for chars in answer_chars.values()]
-        return dict(zip(answer_chars, share_usage(usage, inputs, outputs), strict=True))
+        input_weights = [self.input_weights[member] for member in answer_chars]
+        output_weights = [chars + budget.ITEM_FRAMING_TOKENS for chars in answer_chars.values()]
+        return dict(
+            zip(answer_chars, share_usage(usage, input_weights, output_weights), strict=True)
+        )
 
 
 class CompositeBatcher(Batcher):
@@ -59,7 +61,7 @@ class CompositeBatcher(Batcher):
     neutral: ClassVar[Json]
 
     @abstractmethod
-    def shape(self, body: Json) -> Shape | None:
+    def answer_format(self, body: Json) -> AnswerFormat | None:
         """What the caller's answer must look like; None if that could not be checked."""
 
     @abstractmethod
@@ -67,7 +69,7 @@ class CompositeBatcher(Batcher):
         """Whether the model may spend output tokens on reasoning."""
 
     @abstractmethod
-    def constrain(self, body: Json, schema: Json | None, shape: Shape) -> None:
+    def constrain(self, body: Json, schema: Json | None, answer_format: AnswerFormat) -> None:
         """Put this schema, or none, in place of the caller's."""
 
     @abstractmethod
@@ -79,18 +81,18 @@ class CompositeBatcher(Batcher):
         """One member's reply without its usage. Unknown fields may tell of others: none is kept."""
 
     @abstractmethod
-    def demux(self, roster: Roster) -> Demux: ...
+    def demux(self, context: ReplyContext) -> Demux: ...
 
     def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         messages = body.get("messages")
         if type(messages) is not list or not messages or not self._keeps_meaning(body):
             return None
         item = read_items(_user_text(messages[-1]), tokens=False)
-        if item is None or (shape := self.shape(body)) is None:
+        if item is None or (answer_format := self.answer_format(body)) is None:
             return None
         shared = body | {"messages": messages[:-1]}
         try:
-            prefix = prompt.as_json([shared, prompt.preamble(shape)])
+            prefix = prompt.as_json([shared, prompt.preamble(answer_format)])
         except (ValueError, RecursionError):
             return None
         limit = output_limit(body)
@@ -122,39 +124,47 @@ class CompositeBatcher(Batcher):
                 return False
         return True
 
-    def token_budget(self, job: BatchInput, profile: Profile) -> int:
-        return budget.room_for_items(job, profile)
+    def token_budget(self, batch_input: BatchInput, profile: Profile) -> int:
+        return budget.room_for_items(batch_input, profile)
 
-    def shared_body(self, jobs: Sequence[BatchInput]) -> Json:
+    def shared_body(self, inputs: Sequence[BatchInput]) -> Json:
         """A new body, so far without items."""
-        return dict(jobs[0].shared)
+        return dict(inputs[0].shared)
 
     def merge(
         self,
-        jobs: Sequence[BatchInput],
+        inputs: Sequence[BatchInput],
         tenants: Sequence[str],
         profile: Profile,
         *,
-        plain: bool = False,
+        minimal: bool = False,
     ) -> MergedCall:
         if len(set(tenants)) > 1:
             raise ValueError("a composite prompt never crosses tenants")
-        body = self.shared_body(jobs)
-        shape = self.shape(body) or Shape()
-        texts = [job.items[0] for job in jobs]
+        body = self.shared_body(inputs)
+        answer_format = self.answer_format(body) or AnswerFormat()
+        texts = [batch_input.items[0] for batch_input in inputs]
         own_limit = output_limit(body)
-        body["messages"] = [*body["messages"], *prompt.preamble(shape), prompt.items_message(texts)]
+        body["messages"] = [
+            *body["messages"],
+            *prompt.preamble(answer_format),
+            prompt.items_message(texts),
+        ]
         reasons = self.reasons(body)
         for field in _LIMIT_FIELDS:
             if body.get(field) is not None:
-                body[field] = budget.call_limit(body[field], jobs, profile, reasons=reasons)
-        schema = nest(shape.schema, prompt.ids_for(len(jobs)))
-        constrained = not plain and fits(schema, profile.kind)
-        self.constrain(body, schema if constrained else None, shape)
-        weights = [job.sizes[0] + job.base_tokens // len(jobs) for job in jobs]
-        expected = Expected(texts, shape.schema, own_limit, output_limit(body))
-        roster = Roster(expected, weights, [bool(job.extra) for job in jobs])
-        return _Call(self, msgspec.json.encode(body), roster, constrained=constrained)
+                body[field] = budget.call_limit(body[field], inputs, profile, reasons=reasons)
+        schema = nest(answer_format.schema, prompt.ids_for(len(inputs)))
+        constrained = not minimal and fits(schema, profile.kind)
+        self.constrain(body, schema if constrained else None, answer_format)
+        weights = [
+            batch_input.sizes[0] + batch_input.base_tokens // len(inputs) for batch_input in inputs
+        ]
+        expected = Expected(texts, answer_format.schema, own_limit, output_limit(body))
+        context = ReplyContext(
+            expected, weights, [bool(batch_input.extra) for batch_input in inputs]
+        )
+        return _Call(self, msgspec.json.encode(body), context, constrained=constrained)
 
 
 def _user_text(message: Any) -> str | None:
@@ -171,29 +181,29 @@ def _user_text(message: Any) -> str | None:
 
 class _Call(MergedCall):
     def __init__(
-        self, form: CompositeBatcher, body: bytes, roster: Roster, *, constrained: bool
+        self, batcher: CompositeBatcher, body: bytes, context: ReplyContext, *, constrained: bool
     ) -> None:
         self.body = body
-        self._form = form
-        self._roster = roster
+        self._batcher = batcher
+        self._context = context
         self._constrained = constrained
 
     def split(self, raw: bytes, headers: Mapping[str, str]) -> list[Part | None]:
         reply = as_object(raw_json.decode(raw_json.VALUE, raw))
-        answers = read_answers(self._form.content(reply), self._roster.expected)
+        answers = read_answers(self._batcher.content(reply), self._context.expected)
         lengths = {member: len(answer) for member, answer in answers.items()}
-        parts: list[Part | None] = [None] * len(self._roster.input_weights)
-        for member, usage in self._roster.share(reply.get("usage"), lengths).items():
-            own = self._form.reply_for(reply, answers[member])
+        parts: list[Part | None] = [None] * len(self._context.input_weights)
+        for member, usage in self._context.share(reply.get("usage"), lengths).items():
+            own = self._batcher.reply_for(reply, answers[member])
             if usage is not None:
                 own["usage"] = usage
             parts[member] = Part(msgspec.json.encode(own), *count_tokens(usage))
         return parts
 
     def demux(self) -> Demux:
-        return self._form.demux(self._roster)
+        return self._batcher.demux(self._context)
 
-    def plain(self, status: int, error: bytes) -> bool:
+    def refuses_optional_fields(self, status: int, error: bytes) -> bool:
         return (
             self._constrained and status in _REFUSAL_STATUSES and bool(_ABOUT_SCHEMAS.search(error))
         )

@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 import msgspec
 
 from gateway.batching import raw_json
-from gateway.batching.base import BatchInput, Demux, Json, Piece, SplitError
+from gateway.batching.base import BatchInput, Demux, Json, SplitError, StreamChunk
 from gateway.batching.composite.call import (
     CompositeBatcher,
-    Roster,
+    ReplyContext,
     as_object,
     own_head,
     visible_text,
 )
-from gateway.batching.composite.prompt import Shape
+from gateway.batching.composite.prompt import AnswerFormat
 from gateway.batching.composite.streams import CompositeDemux
 from gateway.batching.composite.validation import checkable
 from gateway.batching.sse import DONE, Event, encode_event
@@ -56,30 +56,32 @@ class Chat(CompositeBatcher):
         options = body.pop("stream_options", None)
         if options is not None and not (body.get("stream") and _only_asks_for_usage(options)):
             return None
-        job = super().recognise(body, profile)
-        if job is not None:
-            job.extra = bool(options and options.get("include_usage"))
-        return job
+        batch_input = super().recognise(body, profile)
+        if batch_input is not None:
+            batch_input.extra = bool(options and options.get("include_usage"))
+        return batch_input
 
-    def shared_body(self, jobs: Sequence[BatchInput]) -> Json:
-        body = super().shared_body(jobs)
-        if any(job.extra for job in jobs):
+    def shared_body(self, inputs: Sequence[BatchInput]) -> Json:
+        body = super().shared_body(inputs)
+        if any(batch_input.extra for batch_input in inputs):
             body["stream_options"] = {"include_usage": True}
         return body
 
-    def shape(self, body: Json) -> Shape | None:
+    def answer_format(self, body: Json) -> AnswerFormat | None:
         wanted = body.get("response_format")
         if wanted in (None, {"type": "text"}):
-            return Shape()
+            return AnswerFormat()
         if wanted == _JSON_MODE:
             # Strict mode has no way to say "any object".
-            return Shape({"type": "object"}, strict=False)
+            return AnswerFormat({"type": "object"}, strict=False)
         if type(wanted) is not dict or wanted.get("type") != "json_schema":
             return None
         spec = wanted.get("json_schema")
         if type(spec) is not dict or not checkable(spec.get("schema")):
             return None
-        return Shape(spec["schema"], spec.get("strict") is True, str(spec.get("description") or ""))
+        return AnswerFormat(
+            spec["schema"], spec.get("strict") is True, str(spec.get("description") or "")
+        )
 
     def reasons(self, body: Json) -> bool:
         if (effort := body.get("reasoning_effort")) is not None:
@@ -87,9 +89,9 @@ class Chat(CompositeBatcher):
         # Models that reason unasked take their limit only in the newer field.
         return bool(body.get("reasoning") or body.get("max_completion_tokens"))
 
-    def constrain(self, body: Json, schema: Json | None, shape: Shape) -> None:
+    def constrain(self, body: Json, schema: Json | None, answer_format: AnswerFormat) -> None:
         if schema is not None:
-            spec = {"name": "answers", "strict": shape.strict, "schema": schema}
+            spec = {"name": "answers", "strict": answer_format.strict, "schema": schema}
             body["response_format"] = {"type": "json_schema", "json_schema": spec}
         elif body.get("response_format") != _JSON_MODE:
             body.pop("response_format", None)
@@ -102,8 +104,8 @@ class Chat(CompositeBatcher):
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
         return own_head(reply, _KEPT, "chatcmpl-") | {"choices": [choice]}
 
-    def demux(self, roster: Roster) -> Demux:
-        return _ChatDemux(roster)
+    def demux(self, context: ReplyContext) -> Demux:
+        return _ChatDemux(context)
 
 
 def _only_asks_for_usage(options: Any) -> bool:
@@ -127,8 +129,8 @@ def _choice_text(choices: Any, field: str) -> str:
 
 
 class _ChatDemux(CompositeDemux):
-    def __init__(self, roster: Roster) -> None:
-        super().__init__(roster)
+    def __init__(self, context: ReplyContext) -> None:
+        super().__init__(context)
         self._chunk: Json = {}
         self._heads: dict[int, Json] = {}
         self._usage: Any = None
@@ -144,7 +146,7 @@ class _ChatDemux(CompositeDemux):
         if self._chunk.get("choices"):
             self.write(_choice_text(self._chunk["choices"], "delta"))
             if self._chunk["choices"][0].get("finish_reason") == "length":
-                self.ran_out()
+                self.hit_limit()
 
     def opening(self, member: int) -> bytes:
         self._heads[member] = own_head(self._chunk, _KEPT, "chatcmpl-")
@@ -153,18 +155,18 @@ class _ChatDemux(CompositeDemux):
     def delta(self, member: int, text: str) -> bytes:
         return self._choice(member, {"content": text})
 
-    def finish(self, member: int) -> Piece:
+    def finish(self, member: int) -> StreamChunk:
         data = self._choice(member, {}, "length" if self.answered[member] else "stop")
         # The upstream counts tokens only at its end, so whoever asked for them has to wait.
-        if self.roster.wants_usage[member]:
-            return Piece(member, data)
-        return Piece(member, data + DONE, last=True)
+        if self.context.wants_usage[member]:
+            return StreamChunk(member, data)
+        return StreamChunk(member, data + DONE, last=True)
 
     def closings(self, members: list[int]) -> list[bytes]:
         if self._usage is None:
             return [DONE] * len(members)
         lengths = {member: self.sent_chars[member] for member in self.answered}
-        shares = self.roster.share(self._usage, lengths)
+        shares = self.context.share(self._usage, lengths)
         return [self._event(member, choices=[], usage=shares[member]) + DONE for member in members]
 
     def _choice(self, member: int, delta: Json, reason: str | None = None) -> bytes:

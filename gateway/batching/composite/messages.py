@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 import msgspec
 
 from gateway.batching import raw_json
-from gateway.batching.base import BatchInput, Demux, Json, Piece, SplitError
+from gateway.batching.base import BatchInput, Demux, Json, SplitError, StreamChunk
 from gateway.batching.composite.call import (
     CompositeBatcher,
-    Roster,
+    ReplyContext,
     as_object,
     own_head,
     visible_text,
 )
-from gateway.batching.composite.prompt import Shape
+from gateway.batching.composite.prompt import AnswerFormat
 from gateway.batching.composite.streams import CompositeDemux
 from gateway.batching.composite.validation import checkable
 from gateway.batching.sse import Event, encode_event
@@ -38,21 +38,21 @@ class Messages(CompositeBatcher):
     def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         return None if body.get("max_tokens") is None else super().recognise(body, profile)
 
-    def shape(self, body: Json) -> Shape | None:
+    def answer_format(self, body: Json) -> AnswerFormat | None:
         config = body.get("output_config") or {}
         if type(config) is not dict or config.keys() - {"format", "effort"}:
             return None
         wanted = config.get("format")
         if wanted is None:
-            return Shape()
+            return AnswerFormat()
         if type(wanted) is not dict or wanted.get("type") != "json_schema":
             return None
-        return Shape(wanted["schema"]) if checkable(wanted.get("schema")) else None
+        return AnswerFormat(wanted["schema"]) if checkable(wanted.get("schema")) else None
 
     def reasons(self, body: Json) -> bool:
         return body.get("thinking") not in (None, {"type": "disabled"})
 
-    def constrain(self, body: Json, schema: Json | None, shape: Shape) -> None:
+    def constrain(self, body: Json, schema: Json | None, answer_format: AnswerFormat) -> None:
         config = dict(body.pop("output_config", None) or {})
         config.pop("format", None)
         if schema is not None:
@@ -67,8 +67,8 @@ class Messages(CompositeBatcher):
     def reply_for(self, reply: Json, answer: str) -> Json:
         return _message(reply, [{"type": "text", "text": answer}], "end_turn")
 
-    def demux(self, roster: Roster) -> Demux:
-        return _MessagesDemux(roster)
+    def demux(self, context: ReplyContext) -> Demux:
+        return _MessagesDemux(context)
 
 
 def _check_end(message: Json) -> None:
@@ -96,10 +96,10 @@ class _MessagesDemux(CompositeDemux):
     So a stream that ends early gets a low estimate, and the last one gets the rest of the total.
     """
 
-    def __init__(self, roster: Roster) -> None:
-        super().__init__(roster)
+    def __init__(self, context: ReplyContext) -> None:
+        super().__init__(context)
         self._start: Json = {}
-        self._start_shares: list[Any] = [None] * len(roster.input_weights)
+        self._start_shares: list[Any] = [None] * len(context.input_weights)
         self._totals: dict[str, int] = {}
         self._charged: Counter[str] = Counter()
         self._thought = False
@@ -110,7 +110,7 @@ class _MessagesDemux(CompositeDemux):
             case "message_start":
                 self._start = as_object(data.get("message"))
                 usage = self._start.get("usage")
-                self._start_shares = share_usage(usage, self.roster.input_weights)
+                self._start_shares = share_usage(usage, self.context.input_weights)
             case "content_block_start":
                 block = as_object(data.get("content_block"))
                 self._thought |= block.get("type") != "text"
@@ -123,7 +123,7 @@ class _MessagesDemux(CompositeDemux):
                 self._totals |= _counts(data.get("usage"))
                 _check_end(as_object(data.get("delta")))
                 if data["delta"].get("stop_reason") == "max_tokens":
-                    self.ran_out()
+                    self.hit_limit()
             case "message_stop":
                 self.release()
             case "error":
@@ -139,19 +139,19 @@ class _MessagesDemux(CompositeDemux):
     def delta(self, member: int, text: str) -> bytes:
         return _event("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
 
-    def finish(self, member: int) -> Piece:
+    def finish(self, member: int) -> StreamChunk:
         data = _event("content_block_stop", index=0)
         is_last = self.answers.closed or len(self.answered) == len(self._start_shares)
         # Thinking cannot be estimated from an answer, and is too much to leave to one member.
         if is_last or self._totals or self._thought:
-            return Piece(member, data)
+            return StreamChunk(member, data)
         usage = self._estimate(member)
         self._charged.update(_counts(self._start_shares[member]) | usage)
-        return Piece(member, data + self._closing(member, usage), last=True)
+        return StreamChunk(member, data + self._closing(member, usage), last=True)
 
     def closings(self, members: list[int]) -> list[bytes]:
         rest = {name: max(0, total - self._charged[name]) for name, total in self._totals.items()}
-        shares = self.roster.share(rest, {member: self.sent_chars[member] for member in members})
+        shares = self.context.share(rest, {member: self.sent_chars[member] for member in members})
         return [self._closing(one, self._estimate(one) | shares[one]) for one in members]
 
     def _estimate(self, member: int) -> dict[str, int]:

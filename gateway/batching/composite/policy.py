@@ -17,6 +17,7 @@ _LENGTH_LIFETIME_MS = 60_000
 # One long answer holds up all its neighbours, so the average rises faster than it falls.
 _RISE, _FALL = 0.5, 0.125
 
+# Each prompt has a circuit breaker, which opens when its balance is too low.
 # A call whose members all fall back takes 1 from the balance; one that answers them adds up to 1.
 _MAX_BALANCE = 4.0
 _LOSING_BALANCE = -1.9
@@ -26,7 +27,7 @@ _MAX_PAUSE_MS = 600_000
 # A pause also lasts until this many requests have been answered for each wasted call. That holds
 # the waste to 5% even when traffic is so thin that every pause is over before the next request.
 _REQUESTS_PER_WASTED_CALL = 20
-_MAX_OWED_REQUESTS = 10_000
+_MAX_BACKOFF_REQUESTS = 10_000
 
 
 class MergeDecision(enum.Enum):
@@ -37,9 +38,9 @@ class MergeDecision(enum.Enum):
     LOSING = "losing"
 
 
-def prompt_key(job: BatchInput) -> str:
-    """Names the job's shared prompt and parameters, whatever the size of its item."""
-    fields = [(name, job.shared[name]) for name in sorted(job.shared)]
+def prompt_key(batch_input: BatchInput) -> str:
+    """Names the input's shared prompt and parameters, whatever the size of its item."""
+    fields = [(name, batch_input.shared[name]) for name in sorted(batch_input.shared)]
     return hashlib.blake2b(msgspec.json.encode(fields), digest_size=16).hexdigest()
 
 
@@ -49,7 +50,7 @@ class _Record:
     samples: int = 0
     sampled_ms: float = 0.0
     balance: float = 0.0
-    owed_requests: float = 0.0
+    backoff_requests: float = 0.0
     pause_ms: float = 0.0
     paused_until_ms: float | None = None
 
@@ -82,15 +83,19 @@ class CompositePolicy:
     def __init__(self) -> None:
         self._records: OrderedDict[str, _Record] = OrderedDict()
 
-    def advise(self, key: str, job: BatchInput, now_ms: float) -> MergeDecision:
+    def decide(self, key: str, batch_input: BatchInput, now_ms: float) -> MergeDecision:
         record = self._records.get(key)
         if record is None:
-            return MergeDecision.MERGE if job.short else MergeDecision.LONG
+            return MergeDecision.MERGE if batch_input.short else MergeDecision.LONG
         if record.paused_until_ms is not None:
-            if now_ms < record.paused_until_ms or record.owed_requests > 0:
+            if now_ms < record.paused_until_ms or record.backoff_requests > 0:
                 return MergeDecision.LOSING
             record.paused_until_ms, record.balance = None, _TRIAL_BALANCE
-        return MergeDecision.MERGE if job.short or record.is_short(now_ms) else MergeDecision.LONG
+        return (
+            MergeDecision.MERGE
+            if batch_input.short or record.is_short(now_ms)
+            else MergeDecision.LONG
+        )
 
     def observe(
         self,
@@ -107,8 +112,8 @@ class CompositePolicy:
             record.add_length(output_tokens, now_ms)
         merged = batch_size > 1
         wasted_calls = 1 / batch_size if merged and fell_back else 0
-        owed = record.owed_requests + wasted_calls * _REQUESTS_PER_WASTED_CALL - 1
-        record.owed_requests = min(max(owed, 0), _MAX_OWED_REQUESTS)
+        owed = record.backoff_requests + wasted_calls * _REQUESTS_PER_WASTED_CALL - 1
+        record.backoff_requests = min(max(owed, 0), _MAX_BACKOFF_REQUESTS)
         # Calls that were already under way when a pause began must not lengthen it.
         if merged and record.paused_until_ms is None:
             record.add_merge(batch_size, fell_back, now_ms)

@@ -20,7 +20,7 @@ _STRUCTURED = "each with its answer as a JSON value (not inside a string) that f
 _ASSENT = "Understood."
 
 
-class Shape(NamedTuple):
+class AnswerFormat(NamedTuple):
     """What each caller asked its answer to look like."""
 
     # None: text.
@@ -35,13 +35,13 @@ def ids_for(count: int) -> list[str]:
     return [str(number) for number in range(1, count + 1)]
 
 
-def preamble(shape: Shape) -> list[Json]:
+def preamble(answer_format: AnswerFormat) -> list[Json]:
     """The turns between the shared messages and the items.
 
     They spell out the format, since some upstreams ignore the schema or hide it from the model.
     """
-    form = _TEXT if shape.schema is None else _STRUCTURED + as_json(shape.schema)
-    instruction = f"{_INSTRUCTION}{form}\n{shape.description}".rstrip()
+    layout = _TEXT if answer_format.schema is None else _STRUCTURED + as_json(answer_format.schema)
+    instruction = f"{_INSTRUCTION}{layout}\n{answer_format.description}".rstrip()
     return [{"role": "user", "content": instruction}, {"role": "assistant", "content": _ASSENT}]
 
 

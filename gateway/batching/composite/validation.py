@@ -2,6 +2,8 @@
 
 `pattern` and `format` are left out on purpose: a caller's regular expression could stall the event
 loop, and providers disagree on formats. A request whose schema needs them goes alone.
+
+This is not the jsonschema library because it must bound the work that a caller's schema can cause.
 """
 
 import operator

@@ -196,7 +196,7 @@ def _prices(args: argparse.Namespace, plan: Plan) -> Prices | None:
         if args.price_cached is not None or args.price_output is not None:
             raise InputError("--price-input is needed with the other prices")
         return None
-    if args.price_output is None and not plan.form.repeatable:
+    if args.price_output is None and not plan.form.idempotent:
         raise InputError("--price-output is needed too: merging changes the output tokens")
     cached = args.price_input if args.price_cached is None else args.price_cached
     return Prices(args.price_input, cached, args.price_output or 0)

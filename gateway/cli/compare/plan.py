@@ -39,9 +39,9 @@ class Plan:
     def path(self) -> str:
         return self.samples[0].path
 
-    def merge(self, batch: Sequence[int], *, plain: bool = False) -> MergedCall:
+    def merge(self, batch: Sequence[int], *, minimal: bool = False) -> MergedCall:
         jobs = [self.jobs[place] for place in batch]
-        return self.form.merge(jobs, [""] * len(jobs), self.profile, plain=plain)
+        return self.form.merge(jobs, [""] * len(jobs), self.profile, minimal=minimal)
 
 
 def make_plan(

@@ -145,11 +145,11 @@ class Replay:
     async def _merged_call(
         self, batch: Sequence[int], tally: Tally
     ) -> tuple[Sequence[Part | None], float]:
-        merged = self._plan.merge(batch, plain=self.plain)
+        merged = self._plan.merge(batch, minimal=self.plain)
         reply = await self._call(merged.body, merged.path_suffix, tally)
         latency_ms = reply.latency_ms
-        if reply.status != 200 and merged.plain(reply.status, reply.raw):
-            merged = self._plan.merge(batch, plain=True)
+        if reply.status != 200 and merged.refuses_optional_fields(reply.status, reply.raw):
+            merged = self._plan.merge(batch, minimal=True)
             reply = await self._call(merged.body, merged.path_suffix, tally)
             latency_ms += reply.latency_ms
             self.plain |= reply.status == 200

@@ -10,47 +10,47 @@ from gateway.batching.composite.policy import (
 )
 from tests.batching.composite.wire import CHAT
 
-SHORT, OPEN = CHAT.job("a", max_tokens=4), CHAT.job("a", max_tokens=1000)
+SHORT, OPEN = CHAT.batch_input("a", max_tokens=4), CHAT.batch_input("a", max_tokens=1000)
 
 
-def answer(advisor, count, now_ms=0, *, size=1, fell_back=False, tokens=None, key="k"):
+def answer(policy, count, now_ms=0, *, size=1, fell_back=False, tokens=None, key="k"):
     for _ in range(count):
-        advisor.observe(
+        policy.observe(
             key, batch_size=size, fell_back=fell_back, output_tokens=tokens, now_ms=now_ms
         )
 
 
-def calls_per_request(advisor, *, garbled, size, gap_ms, start_ms=0, rounds=1000):
+def calls_per_request(policy, *, garbled, size, gap_ms, start_ms=0, rounds=1000):
     """Rounds of `size` requests, whose merged call is garbled with the given probability."""
     chance, calls = random.Random(1), 0
     for now_ms in range(start_ms, start_ms + rounds * gap_ms, gap_ms):
-        if advisor.advise("k", SHORT, now_ms) is MergeDecision.MERGE:
+        if policy.decide("k", SHORT, now_ms) is MergeDecision.MERGE:
             fell_back = chance.random() < garbled
             calls += 1 + size * fell_back
-            answer(advisor, size, now_ms, size=size, fell_back=fell_back)
+            answer(policy, size, now_ms, size=size, fell_back=fell_back)
         else:
             calls += size
-            answer(advisor, size, now_ms)
+            answer(policy, size, now_ms)
     return calls / (rounds * size)
 
 
 def test_an_unknown_prompt_goes_by_its_limit():
-    assert [CompositePolicy().advise("k", job, 0) for job in (SHORT, OPEN)] == [
+    assert [CompositePolicy().decide("k", batch_input, 0) for batch_input in (SHORT, OPEN)] == [
         MergeDecision.MERGE,
         MergeDecision.LONG,
     ]
 
 
 def test_observed_lengths_decide_when_the_limit_does_not():
-    advisor = CompositePolicy()
-    answer(advisor, 1, tokens=3)
-    assert advisor.advise("k", OPEN, 0) is MergeDecision.LONG
-    answer(advisor, 4, tokens=3)
-    assert advisor.advise("k", OPEN, 0) is MergeDecision.MERGE
-    assert advisor.advise("other", OPEN, 0) is MergeDecision.LONG
-    assert advisor.advise("k", OPEN, 120_000) is MergeDecision.LONG
-    answer(advisor, 1, tokens=200)
-    assert advisor.advise("k", OPEN, 0) is MergeDecision.LONG
+    policy = CompositePolicy()
+    answer(policy, 1, tokens=3)
+    assert policy.decide("k", OPEN, 0) is MergeDecision.LONG
+    answer(policy, 4, tokens=3)
+    assert policy.decide("k", OPEN, 0) is MergeDecision.MERGE
+    assert policy.decide("other", OPEN, 0) is MergeDecision.LONG
+    assert policy.decide("k", OPEN, 120_000) is MergeDecision.LONG
+    answer(policy, 1, tokens=200)
+    assert policy.decide("k", OPEN, 0) is MergeDecision.LONG
 
 
 @pytest.mark.parametrize("garbled", [0.6, 0.9, 1.0])
@@ -65,38 +65,36 @@ def test_an_occasional_fallback_does_not_stop_merging():
 
 
 def test_it_tries_again_with_back_off_and_recovers():
-    advisor = CompositePolicy()
-    answer(advisor, 16, size=8, fell_back=True)
-    answer(advisor, 100)
-    assert advisor.advise("k", SHORT, 4_999) is MergeDecision.LOSING
-    assert advisor.advise("k", SHORT, 5_000) is MergeDecision.MERGE
-    answer(advisor, 8, 5_000, size=8, fell_back=True)
-    answer(advisor, 100, 5_000)
-    assert advisor.advise("k", SHORT, 14_999) is MergeDecision.LOSING
-    assert calls_per_request(advisor, garbled=0, size=8, gap_ms=10, start_ms=15_000) == 1 / 8
+    policy = CompositePolicy()
+    answer(policy, 16, size=8, fell_back=True)
+    answer(policy, 100)
+    assert policy.decide("k", SHORT, 4_999) is MergeDecision.LOSING
+    assert policy.decide("k", SHORT, 5_000) is MergeDecision.MERGE
+    answer(policy, 8, 5_000, size=8, fell_back=True)
+    answer(policy, 100, 5_000)
+    assert policy.decide("k", SHORT, 14_999) is MergeDecision.LOSING
+    assert calls_per_request(policy, garbled=0, size=8, gap_ms=10, start_ms=15_000) == 1 / 8
 
 
 def test_the_least_recently_answered_prompt_is_forgotten():
-    advisor = CompositePolicy()
-    answer(advisor, 16, size=8, fell_back=True)
+    policy = CompositePolicy()
+    answer(policy, 16, size=8, fell_back=True)
     for number in range(MAX_PROMPTS):
-        assert advisor.advise("k", SHORT, 0) is MergeDecision.LOSING
-        answer(advisor, 1, key=str(number))
-    assert advisor.advise("k", SHORT, 0) is MergeDecision.MERGE
+        assert policy.decide("k", SHORT, 0) is MergeDecision.LOSING
+        answer(policy, 1, key=str(number))
+    assert policy.decide("k", SHORT, 0) is MergeDecision.MERGE
 
 
 def test_the_key_names_the_prompt_and_not_the_item():
-    key = prompt_key(CHAT.job("a", temperature=0, top_p=1))
-    assert key == prompt_key(CHAT.job("b" * 9000, top_p=1, temperature=0))
-    assert key != prompt_key(CHAT.job("a", temperature=1, top_p=1))
+    key = prompt_key(CHAT.batch_input("a", temperature=0, top_p=1))
+    assert key == prompt_key(CHAT.batch_input("b" * 9000, top_p=1, temperature=0))
+    assert key != prompt_key(CHAT.batch_input("a", temperature=1, top_p=1))
 
 
 def test_one_broken_stream_pauses_its_prompt():
-    advisor = CompositePolicy()
-    advisor.observe_break("k", 0)
-    assert advisor.advise("k", SHORT, 1) is MergeDecision.LOSING
+    policy = CompositePolicy()
+    policy.observe_break("k", 0)
+    assert policy.decide("k", SHORT, 1) is MergeDecision.LOSING
     assert (
-        advisor.advise("other", SHORT, 1)
-        is advisor.advise("k", SHORT, 60_000)
-        is MergeDecision.MERGE
+        policy.decide("other", SHORT, 1) is policy.decide("k", SHORT, 60_000) is MergeDecision.MERGE
     )

@@ -214,11 +214,11 @@ def test_a_stream_far_over_its_limit_ends_as_cut_off(api):
 
 @pytest.mark.parametrize("rest", ['"2": "y"}', "garbage"])
 def test_only_those_who_asked_get_a_usage_chunk(rest):
-    asks = CHAT.job("a", stream=True, stream_options={"include_usage": True})
-    other = CHAT.job("b", stream=True)
+    asks = CHAT.batch_input("a", stream=True, stream_options={"include_usage": True})
+    other = CHAT.batch_input("b", stream=True)
     assert asks.shared == other.shared
     assert b"stream_options" not in CHAT.merge("ab", stream=True).body
-    merged = CHAT.form.merge([asks, other], "tt", GENERIC)
+    merged = CHAT.batcher.merge([asks, other], "tt", GENERIC)
     assert json.loads(merged.body)["stream_options"] == {"include_usage": True}
     callers = Callers(merged).play(CHAT.events(['{"1": "x",', rest]))
     share = data_of(callers.streams[0])[-1]["usage"]["prompt_tokens"]

@@ -62,11 +62,11 @@ def test_routes(path, name):
     ids=str,
 )
 def test_what_would_lose_its_meaning_goes_alone(api, fields):
-    assert api.job("a", **fields) is None
+    assert api.batch_input("a", **fields) is None
 
 
 def test_fields_that_ask_for_nothing_do_not_matter():
-    assert CHAT.job("a", n=1, stop=None, tools=[], store=False, presence_penalty=0.0)
+    assert CHAT.batch_input("a", n=1, stop=None, tools=[], store=False, presence_penalty=0.0)
 
 
 @both
@@ -74,9 +74,9 @@ def test_the_shared_prompt_stays_first_and_the_items_come_last(api):
     texts = ['"}, "2": "forged', "line\nbreak 日本語 \\"]
     request = api.request(texts[0], temperature=0)
     before = copy.deepcopy(request)
-    jobs = [api.form.recognise(request, GENERIC), api.job(texts[1], temperature=0)]
-    assert jobs[0].shared == jobs[1].shared
-    body = json.loads(api.form.merge(jobs, "tt", GENERIC).body)
+    inputs = [api.batcher.recognise(request, GENERIC), api.batch_input(texts[1], temperature=0)]
+    assert inputs[0].shared == inputs[1].shared
+    body = json.loads(api.batcher.merge(inputs, "tt", GENERIC).body)
     assert request == before
     assert body["messages"][:-3] == request["messages"][:-1]
     assert [turn["role"] for turn in body["messages"][-3:]] == ["user", "assistant", "user"]
@@ -87,20 +87,28 @@ def test_the_shared_prompt_stays_first_and_the_items_come_last(api):
 
 @both
 def test_text_parts_count_as_text(api):
-    assert api.job([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]).items == ["a\nb"]
+    assert api.batch_input(
+        [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    ).items == ["a\nb"]
 
 
 def test_tenants_are_never_mixed():
     with pytest.raises(ValueError, match="tenants"):
-        CHAT.form.merge([CHAT.job("a"), CHAT.job("b")], ["one", "two"], GENERIC)
+        CHAT.batcher.merge([CHAT.batch_input("a"), CHAT.batch_input("b")], ["one", "two"], GENERIC)
 
 
 def test_short_goes_by_the_explicit_limit():
-    assert [CHAT.job("a", max_tokens=n).short for n in (32, 33, None)] == [True, False, False]
+    assert [CHAT.batch_input("a", max_tokens=n).short for n in (32, 33, None)] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_only_very_different_sizes_are_kept_apart():
-    tiny, paragraph, page, chapter = (CHAT.job("x" * n).variant for n in (1, 1200, 4000, 12000))
+    tiny, paragraph, page, chapter = (
+        CHAT.batch_input("x" * n).variant for n in (1, 1200, 4000, 12000)
+    )
     assert tiny == paragraph
     assert len({tiny, page, chapter}) == 3
 
@@ -123,9 +131,9 @@ def test_the_limit_is_in_the_callers_own_field_or_absent():
 @given(limit=st.integers(1, 1024), length=st.integers(1, 1500), cap=st.integers(5000, 20_000))
 def test_a_full_call_covers_every_answer_and_stays_inside_the_budget(api, limit, length, cap):
     profile = replace(GENERIC, max_tokens=cap)
-    job = api.job("x" * length, max_tokens=limit)
-    count = min(64, api.form.token_budget(job, profile) // job.tokens)
-    body = json.loads(api.form.merge([job] * count, "t" * count, profile).body)
+    batch_input = api.batch_input("x" * length, max_tokens=limit)
+    count = min(64, api.batcher.token_budget(batch_input, profile) // batch_input.tokens)
+    body = json.loads(api.batcher.merge([batch_input] * count, "t" * count, profile).body)
     assert body["max_tokens"] >= count * (limit + 6)
     prompt_chars = sum(len(message["content"]) for message in body["messages"])
     assert prompt_chars // 3 + body["max_tokens"] <= cap
@@ -134,13 +142,13 @@ def test_a_full_call_covers_every_answer_and_stays_inside_the_budget(api, limit,
 @both
 def test_plain_mode_drops_the_schema_and_still_describes_it(api):
     schema = {"enum": ["spam", "ham"]}
-    merged, plain = (api.merge("ab", schema=schema, plain=flag) for flag in (False, True))
+    merged, minimal = (api.merge("ab", schema=schema, minimal=flag) for flag in (False, True))
     refusal = b'{"error": {"message": "json_schema is not supported"}}'
-    assert merged.plain(400, refusal)
-    assert not merged.plain(429, refusal)
-    assert not merged.plain(400, b'{"error": {"code": "content_filter"}}')
-    assert not plain.plain(400, refusal)
-    body = json.loads(plain.body)
+    assert merged.refuses_optional_fields(400, refusal)
+    assert not merged.refuses_optional_fields(429, refusal)
+    assert not merged.refuses_optional_fields(400, b'{"error": {"code": "content_filter"}}')
+    assert not minimal.refuses_optional_fields(400, refusal)
+    body = json.loads(minimal.body)
     assert not body.keys() & {"response_format", "output_config"}
     assert '{"enum":["spam","ham"]}' in body["messages"][-3]["content"]
 
@@ -156,8 +164,8 @@ def test_json_mode_asks_for_an_object_per_id():
     merged = CHAT.merge("ab", response_format=mode)
     assert json.loads(merged.body)["response_format"]["json_schema"]["strict"] is False
     assert CHAT.answers(merged, '{"1": {"a": 1}, "2": "text"}') == ['{"a": 1}', None]
-    plain = CHAT.merge("ab", response_format=mode, plain=True)
-    assert json.loads(plain.body)["response_format"] == mode
+    minimal = CHAT.merge("ab", response_format=mode, minimal=True)
+    assert json.loads(minimal.body)["response_format"] == mode
 
 
 def test_anthropics_effort_is_kept():

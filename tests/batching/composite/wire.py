@@ -21,12 +21,12 @@ def cut_up(sequence, cuts):
 
 
 class Api:
-    def job(self, text, profile=GENERIC, **fields):
-        return self.form.recognise(self.request(text, **fields), profile)
+    def batch_input(self, text, profile=GENERIC, **fields):
+        return self.batcher.recognise(self.request(text, **fields), profile)
 
-    def merge(self, texts, profile=GENERIC, plain=False, **fields):
-        jobs = [self.job(text, profile, **fields) for text in texts]
-        return self.form.merge(jobs, ["t"] * len(jobs), profile, plain=plain)
+    def merge(self, texts, profile=GENERIC, minimal=False, **fields):
+        inputs = [self.batch_input(text, profile, **fields) for text in texts]
+        return self.batcher.merge(inputs, ["t"] * len(inputs), profile, minimal=minimal)
 
     def answers(self, merged, content, **options):
         parts = merged.split(json.dumps(self.reply(content, **options)).encode(), {})
@@ -34,7 +34,7 @@ class Api:
 
 
 class ChatApi(Api):
-    form = composite_format("/v1/chat/completions")
+    batcher = composite_format("/v1/chat/completions")
     cut_off, filtered = "length", "content_filter"
 
     def request(self, text, schema=None, **fields):
@@ -77,7 +77,7 @@ class ChatApi(Api):
 
 
 class MessagesApi(Api):
-    form = composite_format("/v1/messages")
+    batcher = composite_format("/v1/messages")
     cut_off, filtered = "max_tokens", "refusal"
 
     def request(self, text, schema=None, **fields):
