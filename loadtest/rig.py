@@ -13,6 +13,7 @@ import orjson
 from loadtest.client import HOST, fetch, get, post
 from loadtest.load import RunError
 from loadtest.processes import ROOT, Gateway, Server, free_port
+from loadtest.revisions import Checkout
 from loadtest.simulated.behaviour import Behaviour
 
 OUTPUT = ROOT / ".scratch" / "loadtest"
@@ -94,9 +95,13 @@ class Rig:
         upstream: Server,
         redis: Server | None = None,
         admin_port: int | None = None,
+        checkout: Checkout | None = None,
         **settings: Any,
     ) -> Gateway:
-        """`settings` are named as the variables are, without BATCHGATE_."""
+        """`settings` are named as the variables are, without BATCHGATE_.
+
+        With a `checkout`, its code runs in place of the working tree's.
+        """
         port, admin_port = free_port(), admin_port or free_port()
         settings |= {
             "UPSTREAM_URL": upstream.url,
@@ -106,6 +111,8 @@ class Rig:
         if redis:
             settings |= {"REDIS_URL": f"redis://{HOST}:{redis.port}", "FLEET_SECRET": "load" * 8}
         environment = {f"BATCHGATE_{name}": str(value) for name, value in settings.items()}
+        if checkout:
+            environment |= checkout.environment
         gateway = Gateway([sys.executable, "-m", "gateway"], port, self.log("gateway"), environment)
         gateway.admin_port = admin_port
         await self.start(gateway)

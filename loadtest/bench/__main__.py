@@ -2,13 +2,16 @@
 
 import argparse
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import monotonic
 
 from loadtest.bench import adaptive, composite, limited, model, overhead, peers, report, scale
 from loadtest.bench.row import Pace, Result
 from loadtest.command import Figure, run, show
 from loadtest.load import RunError
+from loadtest.revisions import Checkout, unpack
 from loadtest.rig import OUTPUT, Rig
 
 # A row's docstring is its title.
@@ -34,14 +37,15 @@ ROWS: dict[str, Callable[[Rig, Pace], Awaitable[Result]]] = {
 }
 
 
-async def bench(names: list[str], pace: Pace, folder: Path) -> bool:
+async def bench(names: list[str], pace: Pace, folder: Path, baseline: Checkout | None) -> bool:
+    rows = ROWS | {"cpu": partial(overhead.cpu, baseline=baseline)}
     missed, start_s = [], monotonic()
     for name in names:
         title = ROWS[name].__doc__ or name
         print(f"\n[{monotonic() - start_s:3.0f} s] {name}: {title}")
         try:
             with Rig.named(f"bench-{name}") as rig:
-                result = await ROWS[name](rig, pace)
+                result = await rows[name](rig, pace)
         except (RunError, OSError) as error:
             result = Result([Figure("could not be measured", str(error) or repr(error), met=False)])
         if not show(result.figures):
@@ -70,8 +74,23 @@ def main() -> None:
     parser.add_argument("--only", type=_row_names, metavar="NAME,...", help="run these rows")
     parser.add_argument("--quick", action="store_true", help="shorter runs and rougher figures")
     parser.add_argument("--output", type=Path, default=OUTPUT / "bench", metavar="FOLDER")
+    parser.add_argument(
+        "--baseline",
+        metavar="REV",
+        help="in the cpu row, also run this commit's gateway, and allow "
+        f"{overhead.BASELINE_LIMIT:g} times its CPU per request",
+    )
     options = parser.parse_args()
-    run(lambda: bench(options.only or list(ROWS), Pace(options.quick), options.output))
+    names, revision = options.only or list(ROWS), options.baseline
+    if revision is not None and "cpu" not in names:
+        parser.error("--baseline applies only to the cpu row: add cpu to --only")
+    with TemporaryDirectory(prefix="batchgate-baseline-") as folder:
+
+        def prepare() -> Awaitable[bool]:
+            baseline = None if revision is None else unpack(revision, Path(folder))
+            return bench(names, Pace(options.quick), options.output, baseline)
+
+        run(prepare)
 
 
 if __name__ == "__main__":

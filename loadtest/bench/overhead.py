@@ -13,10 +13,15 @@ from loadtest.command import Figure
 from loadtest.load import Crowd, RunError, Tally, closed_loop, crowd
 from loadtest.processes import Server
 from loadtest.questions import Workload, chat, embedding, endless, unique_text
+from loadtest.revisions import Checkout
 from loadtest.rig import Rig
 from loadtest.simulated.behaviour import Behaviour
 
 CALLERS = 128
+ROUNDS = 5
+# A limit of a tenth is within one round's noise. An even count runs both orders equally often.
+BASELINE_ROUNDS = 16
+BASELINE_LIMIT = 1.1
 MEMORY_LIMIT_MB = 130
 CHURN_REQUESTS = 500_000
 CHURN_WITHIN_S = 600
@@ -29,6 +34,23 @@ class Cost(NamedTuple):
     @property
     def total_us(self) -> float:
         return sum(self.cpu_us)
+
+
+class Case(NamedTuple):
+    workload: Workload
+    through_redis: bool
+    max_bare_proxies: float
+
+
+class Deployments(NamedTuple):
+    """One version of the gateway, with each scheduler."""
+
+    local: Server
+    shared: Server
+    redis: Server
+
+    def servers(self, case: Case) -> list[Server]:
+        return [self.shared, self.redis] if case.through_redis else [self.local]
 
 
 async def _cost_of(load: Awaitable[Tally], servers: Sequence[Server]) -> Cost:
@@ -48,43 +70,73 @@ async def measure_cost(servers: Sequence[Server], workload: Workload, duration_s
     return await _cost_of(closed_loop([servers[0].port], workload, CALLERS, duration_s), servers)
 
 
-def _ratio(pair: tuple[Cost, Cost]) -> float:
-    return pair[0].total_us / pair[1].total_us
+def compare_costs(
+    name: str, costs: Sequence[Cost], references: Sequence[Cost], limit: float, unit: str
+) -> tuple[Figure, Cost, Cost]:
+    """Judges the round with the median ratio, and returns that round's two costs too.
+
+    A ratio is taken within a round, so a machine whose speed drifts affects both sides alike.
+    """
+
+    def ratio(pair: tuple[Cost, Cost]) -> float:
+        return pair[0].total_us / pair[1].total_us
+
+    ranked = sorted(zip(costs, references, strict=True), key=ratio)
+    cost, reference = middle = ranked[len(ranked) // 2]
+    detail = (
+        f"{unit} ({cost.total_us:.0f} and {reference.total_us:.0f} µs; "
+        f"{cost.served_per_s:,.0f} and {reference.served_per_s:,.0f} requests/s; "
+        f"rounds from {ratio(ranked[0]):.2f} to {ratio(ranked[-1]):.2f})"
+    )
+    return at_most(name, ratio(middle), limit, detail), cost, reference
 
 
-async def cpu(rig: Rig, pace: Pace) -> Result:
+async def _deploy(rig: Rig, upstream: Server, checkout: Checkout | None = None) -> Deployments:
+    # A Redis of its own, or two versions with the same format would form one fleet.
+    redis = await rig.redis()
+    local = await rig.gateway(upstream, checkout=checkout)
+    shared = await rig.gateway(upstream, redis, checkout=checkout)
+    for gateway in (local, shared):
+        await measure_cost([gateway], endless(embedding), 0.5)
+    return Deployments(local, shared, redis)
+
+
+async def cpu(rig: Rig, pace: Pace, baseline: Checkout | None = None) -> Result:
     """CPU per request: 128 callers, instant simulated upstream, 1,536 dimensions"""
-    upstream, redis = await rig.simulated(), await rig.redis()
+    upstream = await rig.simulated()
     bare = await rig.bare_proxy(upstream)
-    local, shared = await rig.gateway(upstream), await rig.gateway(upstream, redis)
+    await measure_cost([bare], endless(embedding), 0.5)
+    current = await _deploy(rig, upstream)
+    earlier = await _deploy(rig, upstream, baseline) if baseline else None
     cases = {
-        "base64": (endless(embedding), [local], 0.75),
-        "float": (endless(embedding, encoding="float"), [local], 1.0),
-        "base64 through Redis": (endless(embedding), [shared, redis], 1.0),
-        "pass-through chat": (endless(chat), [local], 1.5),
+        "base64": Case(endless(embedding), False, 0.75),
+        "float": Case(endless(embedding, encoding="float"), False, 1.0),
+        "base64 through Redis": Case(endless(embedding), True, 1.0),
+        "pass-through chat": Case(endless(chat), False, 1.5),
     }
-    for server in (bare, local, shared):
-        await measure_cost([server], endless(embedding), 0.5)
-    pairs = defaultdict(list)
-    for _, (name, (workload, servers, _)) in itertools.product(pace.rounds(5), cases.items()):
-        baseline = await measure_cost([bare], workload, 1)
-        pairs[name].append((await measure_cost(servers, workload, 1), baseline))
+    costs: dict[tuple[str, str], list[Cost]] = defaultdict(list)
+    rounds = pace.rounds(BASELINE_ROUNDS if baseline else ROUNDS)
+    for number, (name, case) in itertools.product(rounds, cases.items()):
+        # The working tree is in the middle, so in both orders it runs next to each reference.
+        contenders = [("bare", [bare]), ("current", current.servers(case))]
+        if earlier:
+            contenders.append(("baseline", earlier.servers(case)))
+        for contender, servers in reversed(contenders) if number % 2 else contenders:
+            costs[name, contender].append(await measure_cost(servers, case.workload, 1))
 
     figures, bars = [], defaultdict(list)
-    for name, (_, _, limit) in cases.items():
-        ranked = sorted(pairs[name], key=_ratio)
-        cost, baseline = ranked[len(ranked) // 2]
-        detail = (
-            f"bare proxies ({cost.total_us:.0f} and {baseline.total_us:.0f} µs; "
-            f"{cost.served_per_s:,.0f} and {baseline.served_per_s:,.0f} requests/s; "
-            f"rounds from {_ratio(ranked[0]):.2f} to {_ratio(ranked[-1]):.2f})"
-        )
-        figures.append(at_most(name, cost.total_us / baseline.total_us, limit, detail))
-        bars["bare proxy"].append((name, baseline.total_us))
+    for name, case in cases.items():
+        ours, limit = costs[name, "current"], case.max_bare_proxies
+        figure, cost, proxy = compare_costs(name, ours, costs[name, "bare"], limit, "bare proxies")
+        figures.append(figure)
+        bars["bare proxy"].append((name, proxy.total_us))
         bars["batchgate"].append((name, cost.total_us))
-    redis_us = median(cost.cpu_us[1] for cost, _ in pairs["base64 through Redis"])
+        if baseline:
+            title, theirs = f"{name}, against {baseline.revision}", costs[name, "baseline"]
+            figures.append(compare_costs(title, ours, theirs, BASELINE_LIMIT, "times its CPU")[0])
+    redis_us = median(cost.cpu_us[1] for cost in costs["base64 through Redis", "current"])
     figures.append(Figure("Redis's own CPU, one busy replica", f"{redis_us:.1f} µs a request"))
-    for name, gateway in (("in process", local), ("through Redis", shared)):
+    for name, gateway in (("in process", current.local), ("through Redis", current.shared)):
         used_mb = gateway.memory_mb()
         figures.append(at_most(f"memory after it, {name}", used_mb, MEMORY_LIMIT_MB, "MB"))
     return Result(figures, [Panel("CPU per request, simulated upstream", "", "µs", bars)])

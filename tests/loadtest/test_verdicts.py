@@ -8,6 +8,7 @@ import pytest
 
 from loadtest import chaos, fairness, rolling
 from loadtest.bench import report
+from loadtest.bench.overhead import BASELINE_LIMIT, Cost, compare_costs
 from loadtest.bench.row import Result, at_most
 from loadtest.command import show
 from loadtest.load import Outcome, Sample, Tally
@@ -49,6 +50,20 @@ def test_one_lost_request_or_unclean_exit_fails_a_rolling_restart():
     assert show(rolling.judge(Tally([SERVED]), [(0, 0.1)]))
     assert not show(rolling.judge(Tally([SERVED, lost]), [(0, 0.1)]))
     assert not show(rolling.judge(Tally([SERVED]), [(0, 0.1), (None, 30.0)]))
+
+
+@pytest.mark.parametrize(
+    ("ours_us", "theirs_us", "met"),
+    [
+        pytest.param((105, 300, 100), (100, 100, 100), True, id="one noisy round"),
+        pytest.param((115, 50, 120), (100, 100, 100), False, id="one lucky round"),
+        pytest.param((100, 200, 400), (100, 200, 400), True, id="a machine that slows down"),
+    ],
+)
+def test_cpu_is_judged_by_the_median_of_the_rounds_ratios(ours_us, theirs_us, met):
+    ours, theirs = ([Cost([us], 1000) for us in side] for side in (ours_us, theirs_us))
+    figure, _, _ = compare_costs("case", ours, theirs, BASELINE_LIMIT, "times")
+    assert figure.met is met
 
 
 def test_rows_run_separately_accumulate(tmp_path):
