@@ -12,7 +12,7 @@ weights = st.integers(0, 1000)
 
 @given(total=st.integers(0, 10**6), weights=st.lists(weights, min_size=1, max_size=9))
 def test_shares_add_up_and_nobody_is_free_when_there_is_enough(total, weights):
-    shares = apportion(total, weights, least=1)
+    shares = apportion(total, weights, minimum=1)
     replies.assert_adds_up(shares, total)
     assert min(shares) >= 1 or total < len(weights)
 
