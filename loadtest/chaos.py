@@ -13,9 +13,9 @@ from redis.asyncio import Redis
 
 from loadtest.client import HOST, Client
 from loadtest.command import Figure, bounded, run, show
-from loadtest.load import Crowd, Outcome, Sample, Tally, ask
+from loadtest.load import CallerPool, Outcome, Sample, Tally, ask
 from loadtest.processes import Gateway, Server
-from loadtest.questions import chat, embedding, endless, in_turn
+from loadtest.questions import chat, embedding, endless, round_robin
 from loadtest.rig import Rig, Simulated
 from loadtest.simulated.behaviour import Behaviour
 
@@ -27,11 +27,11 @@ RECOVERY_S = 10.0
 SLOW_CALL_MS = 600
 # Past the gateway's queue timeout, by which it must have answered one way or another.
 HUNG_S = 45.0
-LONGEST_TOP_UP_S = 300.0
+MAX_EXTRA_LOAD_S = 300.0
 KEYS_GONE_S = 60.0
 
-CALM = Behaviour(call_ms=20, item_ms=0.1, answer_words=3, itemise=True)
-FAULTY = replace(CALM, refused_share=0.004, error_share=0.02, reset_share=0.02)
+HEALTHY = Behaviour(call_ms=20, item_ms=0.1, answer_words=3, track_items=True)
+FAULTY = replace(HEALTHY, refused_share=0.004, error_share=0.02, reset_share=0.02)
 
 
 @dataclass
@@ -48,10 +48,10 @@ class Replica:
     def __post_init__(self) -> None:
         self.client = Client(self.gateway.port)
         merged = endless(embedding, self.name, dimensions=32)
-        # Tickets and streams hold slots too, and must survive the same faults.
-        plain = endless(chat, self.name, words=CALM.answer_words)
-        streamed = endless(chat, self.name, words=CALM.answer_words, stream=True)
-        self._workload = in_turn(*[merged] * 38, plain, streamed)
+        # Unmerged requests and streams hold slots too, and must survive the same faults.
+        unmerged = endless(chat, self.name, words=HEALTHY.answer_words)
+        streamed = endless(chat, self.name, words=HEALTHY.answer_words, stream=True)
+        self._workload = round_robin(*[merged] * 38, unmerged, streamed)
 
     def held_for_others(self, open_calls: dict[int, list[str]]) -> int:
         own_calls = (open_calls.get(port, []) for port in self.gateway.local_ports())
@@ -82,16 +82,16 @@ def cause(sample: Sample, dead_spans_s: Sequence[tuple[float, float]], met_fault
 
 
 @dataclass
-class Saboteur:
+class FaultInjector:
     upstream: Simulated
     redis: Server
     replicas: list[Replica]
-    behaviour: Behaviour = CALM
+    behaviour: Behaviour = HEALTHY
     rejoined: list[bool] = field(default_factory=list)
-    # For each replica struck, the other replicas' requests that it was holding.
-    stranded: list[int] = field(default_factory=list)
+    # For each replica killed or frozen, the other replicas' requests that it was holding.
+    remote_members: list[int] = field(default_factory=list)
 
-    async def wreak(self) -> None:
+    async def inject_all(self) -> None:
         await asyncio.sleep(3)
         await self._hold("a replica is killed", self._leader_dead())
         await self._hold("Redis is killed, and comes back empty", self._redis_dead())
@@ -105,12 +105,15 @@ class Saboteur:
         await asyncio.sleep(OUTAGE_S)
         await self._hold("a replica and Redis are killed", self._leader_dead(), self._redis_dead())
         await self._hold("a replica is frozen", self._leader_frozen())
-        await self.upstream.behave(CALM)
+        await self.upstream.behave(HEALTHY)
 
     async def _hold(
-        self, story: str, *faults: AbstractAsyncContextManager[None], duration_s: float = OUTAGE_S
+        self,
+        description: str,
+        *faults: AbstractAsyncContextManager[None],
+        duration_s: float = OUTAGE_S,
     ) -> None:
-        print(f"  {story}")
+        print(f"  {description}")
         async with AsyncExitStack() as stack:
             for fault in faults:
                 await stack.enter_async_context(fault)
@@ -131,10 +134,10 @@ class Saboteur:
         print(f"    the replicas did not all share calls again within {RECOVERY_S:g} s")
         return False
 
-    async def _catch_leader(self) -> Replica:
+    async def _busiest_leader(self) -> Replica:
         """The replica with most of the others' requests in its open upstream calls.
 
-        A replica struck at random often holds none, and its loss would prove little.
+        A replica chosen at random often holds none, and its loss would prove little.
         """
         await self.upstream.behave(replace(self.behaviour, call_ms=SLOW_CALL_MS))
         for _ in range(10):
@@ -144,12 +147,12 @@ class Saboteur:
             if any(held):
                 break
         await self.upstream.behave(self.behaviour)
-        self.stranded.append(max(held))
+        self.remote_members.append(max(held))
         return self.replicas[held.index(max(held))]
 
     @asynccontextmanager
     async def _leader_dead(self) -> AsyncIterator[None]:
-        replica, start_s = await self._catch_leader(), monotonic()
+        replica, start_s = await self._busiest_leader(), monotonic()
         replica.gateway.kill()
         yield
         await replica.gateway.start()
@@ -157,7 +160,7 @@ class Saboteur:
 
     @asynccontextmanager
     async def _leader_frozen(self) -> AsyncIterator[None]:
-        replica, start_s = await self._catch_leader(), monotonic()
+        replica, start_s = await self._busiest_leader(), monotonic()
         replica.gateway.send_signal(signal.SIGSTOP)
         yield
         replica.gateway.send_signal(signal.SIGCONT)
@@ -192,7 +195,7 @@ async def keys_left(redis: Server) -> Figure:
     return Figure("keys in the idle Redis", value, "none", keys == 0)
 
 
-def judge_requests(replicas: list[Replica], faulted: set[str], at_least: int) -> list[Figure]:
+def judge_requests(replicas: list[Replica], faulted: set[str], min_answers: int) -> list[Figure]:
     causes: Counter[str] = Counter()
     others, slowest_s = Tally(), 0.0
     for replica in replicas:
@@ -204,7 +207,9 @@ def judge_requests(replicas: list[Replica], faulted: set[str], at_least: int) ->
             if why == "ok" and text not in faulted and not overlaps(sample, replica.frozen_spans_s):
                 slowest_s = max(slowest_s, sample.latency_s)
     return [
-        Figure("answers checked", f"{causes['ok']:,}", f"{at_least:,}", causes["ok"] >= at_least),
+        Figure(
+            "answers checked", f"{causes['ok']:,}", f"{min_answers:,}", causes["ok"] >= min_answers
+        ),
         Figure("wrong answers", str(causes["wrong"]), "none", not causes["wrong"]),
         Figure("hung requests", str(causes["hung"]), "none", not causes["hung"]),
         Figure(
@@ -224,7 +229,9 @@ def judge_requests(replicas: list[Replica], faulted: set[str], at_least: int) ->
     ]
 
 
-def judge_calls(counts: Counter[str], rejoined: list[bool], stranded: list[int]) -> list[Figure]:
+def judge_calls(
+    counts: Counter[str], rejoined: list[bool], remote_members: list[int]
+) -> list[Figure]:
     injected = f"{counts['refused']} 429s, {counts['errors']} 5xx, {counts['resets']} resets"
     repeated = (
         f"{counts['repeated_calls']} of {counts['calls']:,} ({counts['repeated_items']} items)"
@@ -232,9 +239,9 @@ def judge_calls(counts: Counter[str], rejoined: list[bool], stranded: list[int])
     return [
         Figure(
             "others' requests held by each replica that was struck",
-            str(stranded),
+            str(remote_members),
             "some each time, or the fault shows nothing",
-            all(stranded),
+            all(remote_members),
         ),
         Figure(
             "faults after which all replicas shared calls again",
@@ -247,26 +254,26 @@ def judge_calls(counts: Counter[str], rejoined: list[bool], stranded: list[int])
     ]
 
 
-async def chaos(at_least: int) -> bool:
+async def chaos(min_answers: int) -> bool:
     with Rig.named("chaos") as rig:
-        upstream, redis = await rig.simulated(CALM), await rig.redis()
+        upstream, redis = await rig.simulated(HEALTHY), await rig.redis()
         # A limit on slots makes a dead replica's leases matter to the others.
         gateways = await rig.fleet(REPLICAS, upstream, redis, MAX_IN_FLIGHT=6)
         replicas = [Replica(f"replica{i}", gateway) for i, gateway in enumerate(gateways)]
         print(f"{REPLICAS} replicas, one Redis, a simulated upstream. Logs: {rig.folder}")
-        callers = Crowd([replica.call for replica in replicas] * CALLERS_PER_REPLICA)
-        saboteur = Saboteur(upstream, redis, replicas)
+        callers = CallerPool([replica.call for replica in replicas] * CALLERS_PER_REPLICA)
+        injector = FaultInjector(upstream, redis, replicas)
         try:
-            await saboteur.wreak()
-            deadline_s = monotonic() + LONGEST_TOP_UP_S
-            while Tally(callers.samples).served < at_least and monotonic() < deadline_s:  # noqa: ASYNC110
+            await injector.inject_all()
+            deadline_s = monotonic() + MAX_EXTRA_LOAD_S
+            while Tally(callers.samples).served < min_answers and monotonic() < deadline_s:  # noqa: ASYNC110
                 await asyncio.sleep(1)
             await callers.finish()
         finally:
-            await callers.leave()
+            await callers.cancel()
         print("Waiting for Redis to empty ...")
-        figures = judge_requests(replicas, await upstream.faulted_texts(), at_least)
-        figures += judge_calls(await upstream.counts(), saboteur.rejoined, saboteur.stranded)
+        figures = judge_requests(replicas, await upstream.faulted_texts(), min_answers)
+        figures += judge_calls(await upstream.counts(), injector.rejoined, injector.remote_members)
         return show([*figures, await keys_left(redis)])
 
 

@@ -14,7 +14,7 @@ HOST = "127.0.0.1"
 
 
 @dataclass(slots=True)
-class Reply:
+class Response:
     status: int
     head: bytes  # In lower case.
     body: bytes
@@ -47,8 +47,8 @@ def get(path: str) -> bytes:
     return f"GET {path} HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode()
 
 
-class ReplyParser:
-    """Reads one reply that is framed by length or by chunks."""
+class ResponseParser:
+    """Reads one response that is framed by length or by chunks."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
@@ -56,7 +56,7 @@ class ReplyParser:
         self._length: int | None = None
         self._chunks: list[bytearray] = []
 
-    def feed(self, data: bytes) -> Reply | None:
+    def feed(self, data: bytes) -> Response | None:
         self._buffer += data
         if not self._head:
             end = self._buffer.find(b"\r\n\r\n")
@@ -70,7 +70,7 @@ class ReplyParser:
             body = self._read_chunks()
         else:
             body = bytes(self._buffer) if len(self._buffer) >= self._length else None
-        return None if body is None else Reply(int(self._head[9:12]), self._head, body)
+        return None if body is None else Response(int(self._head[9:12]), self._head, body)
 
     def _read_chunks(self) -> bytes | None:
         while (line_end := self._buffer.find(b"\r\n")) >= 0:
@@ -87,25 +87,25 @@ class ReplyParser:
 
 class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
-    _parser: ReplyParser
-    _waiter: asyncio.Future[Reply] | None = None
+    _parser: ResponseParser
+    _waiter: asyncio.Future[Response] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    def exchange(self, request: bytes) -> asyncio.Future[Reply]:
-        self._parser = ReplyParser()
+    def exchange(self, request: bytes) -> asyncio.Future[Response]:
+        self._parser = ResponseParser()
         self._waiter = asyncio.get_running_loop().create_future()
         self.transport.write(request)
         return self._waiter
 
     def data_received(self, data: bytes) -> None:
-        if self._waiter and not self._waiter.done() and (reply := self._parser.feed(data)):
-            self._waiter.set_result(reply)
+        if self._waiter and not self._waiter.done() and (response := self._parser.feed(data)):
+            self._waiter.set_result(response)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._waiter and not self._waiter.done():
-            self._waiter.set_exception(ConnectionResetError("closed before the reply ended"))
+            self._waiter.set_exception(ConnectionResetError("closed before the response ended"))
 
 
 class Client:
@@ -115,20 +115,20 @@ class Client:
         self._port = port
         self._idle: list[_Connection] = []
 
-    async def send(self, request: bytes, timeout_s: float = 10) -> Reply:
+    async def send(self, request: bytes, timeout_s: float = 10) -> Response:
         """Raises TimeoutError, or another OSError if the connection fails."""
         async with asyncio.timeout(timeout_s):
             connection = self._reuse() or await self._connect()
             try:
-                reply = await connection.exchange(request)
+                response = await connection.exchange(request)
             except BaseException:
                 connection.transport.abort()
                 raise
-        if b"\r\nconnection: close" in reply.head:
+        if b"\r\nconnection: close" in response.head:
             connection.transport.close()
         else:
             self._idle.append(connection)
-        return reply
+        return response
 
     def hang_up(self) -> None:
         """Close the idle connections. The client can still be used."""
@@ -147,7 +147,7 @@ class Client:
         return (await loop.create_connection(_Connection, HOST, self._port))[1]
 
 
-async def fetch(port: int, request: bytes, timeout_s: float = 10) -> Reply:
+async def fetch(port: int, request: bytes, timeout_s: float = 10) -> Response:
     """One exchange on a connection of its own."""
     client = Client(port)
     try:

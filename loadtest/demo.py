@@ -11,7 +11,7 @@ from loadtest import real_model
 from loadtest.command import bounded, run
 from loadtest.load import RunError, Tally, closed_loop, open_loop
 from loadtest.processes import ROOT, Gateway, free_port, is_taken
-from loadtest.questions import Workload, in_turn
+from loadtest.questions import Workload, round_robin
 from loadtest.rig import Rig, Upstream
 
 CALLERS = 32
@@ -38,7 +38,7 @@ class Side:
 async def compare(model: Upstream, gateway: Gateway, workload: Workload) -> tuple[Side, Side]:
     direct, through = Side(model.port), Side(gateway.port)
     await closed_loop([gateway.port], workload, CALLERS, 1.0)
-    # Taking turns spreads whatever else the machine is doing over both sides.
+    # Interleaving spreads whatever else the machine is doing over both sides.
     for side in (direct, through) * ROUNDS:
         before = await model.counts()
         side.tally += (await closed_loop([side.port], workload, CALLERS, ROUND_S)).all_served()
@@ -75,7 +75,7 @@ async def keep_busy(gateway: Gateway, reference: real_model.Reference, minutes: 
         real_model.workload(reference, headers={"X-Batchgate-Tenant": name})
         for name in ("search", "support", "indexer")
     ]
-    workload, end_s = in_turn(*tenants), monotonic() + 60 * minutes
+    workload, end_s = round_robin(*tenants), monotonic() + 60 * minutes
     # Bursts of changing size give the charts something to show.
     for size in itertools.cycle((1, 1, 2, 4, 8, 16, 24, 16, 8, 4, 2)):
         if monotonic() >= end_s:

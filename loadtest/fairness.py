@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from loadtest.command import Figure, bounded, run, show
-from loadtest.load import crowd, open_loop
+from loadtest.load import caller_pool, open_loop
 from loadtest.questions import Question, chat, embedding, endless
 from loadtest.rig import Rig
 from loadtest.simulated.behaviour import Behaviour
@@ -68,7 +68,7 @@ def judge_shares(traffic: str, tokens: Counter[str]) -> list[Figure]:
 async def shares(rig: Rig, traffic: Traffic, duration_s: float) -> list[Figure]:
     config = rig.folder / "tenants.toml"
     config.write_text("".join(f"[tenants.{t.name}]\nweight = {t.weight}\n" for t in TENANTS))
-    upstream = await rig.simulated(Behaviour(call_ms=traffic.upstream_call_ms, itemise=True))
+    upstream = await rig.simulated(Behaviour(call_ms=traffic.upstream_call_ms, track_items=True))
     gateways = await rig.fleet(
         REPLICAS, upstream, await rig.redis(), CONFIG=config, MAX_IN_FLIGHT=2, MAX_BATCH_SIZE=16
     )
@@ -77,7 +77,7 @@ async def shares(rig: Rig, traffic: Traffic, duration_s: float) -> list[Figure]:
             headers = {"X-Batchgate-Tenant": tenant.name}
             work = endless(traffic.make, tenant.name, tenant.tokens_per_request, headers=headers)
             ports = [gateways[index].port for index in tenant.replicas]
-            await stack.enter_async_context(crowd(ports, work, tenant.callers, ramp_s=0.5))
+            await stack.enter_async_context(caller_pool(ports, work, tenant.callers, ramp_s=0.5))
         await asyncio.sleep(SETTLE_S)
         before = await upstream.counts()
         await asyncio.sleep(duration_s)
@@ -98,7 +98,7 @@ async def priority(rig: Rig, traffic: Traffic, duration_s: float) -> list[Figure
     times_s = [0.125 * index for index in range(round(duration_s / 0.125))]
     await open_loop(gateways[0].port, high, times_s[:4])
     unloaded = (await open_loop(gateways[0].port, high, times_s)).all_served()
-    async with crowd([gateway.port for gateway in gateways], low, 300, ramp_s=0.5) as flood:
+    async with caller_pool([gateway.port for gateway in gateways], low, 300, ramp_s=0.5) as flood:
         await asyncio.sleep(SETTLE_S)
         flooded, lows = await asyncio.gather(
             open_loop(gateways[0].port, high, times_s), flood.watch(duration_s)

@@ -66,9 +66,9 @@ class Tally:
         waits_s = sorted(s.latency_s if s.outcome is Outcome.OK else math.inf for s in self.samples)
         return 1000 * waits_s[math.ceil(len(waits_s) * percent / 100) - 1]
 
-    def after(self, lead_in_s: float) -> "Tally":
-        start_s = min(sample.due_s for sample in self.samples) + lead_in_s
-        return Tally([s for s in self.samples if s.due_s >= start_s], self.elapsed_s - lead_in_s)
+    def after(self, warm_up_s: float) -> "Tally":
+        start_s = min(sample.due_s for sample in self.samples) + warm_up_s
+        return Tally([s for s in self.samples if s.due_s >= start_s], self.elapsed_s - warm_up_s)
 
     def none_wrong(self) -> "Tally":
         if self.count(Outcome.WRONG):
@@ -86,21 +86,21 @@ async def ask(
 ) -> Sample:
     due_s = monotonic() if due_s is None else due_s
     try:
-        reply = await client.send(question.request, timeout_s)
+        response = await client.send(question.request, timeout_s)
     except OSError as error:
         outcome = Outcome.HUNG if isinstance(error, TimeoutError) else Outcome.BROKEN
         return Sample(due_s, monotonic() - due_s, outcome)
     latency_s = monotonic() - due_s
-    if reply.status != 200:
-        return Sample(due_s, latency_s, Outcome.ERROR, reply.status)
-    outcome = Outcome.OK if question.is_answered_by(reply.body) else Outcome.WRONG
+    if response.status != 200:
+        return Sample(due_s, latency_s, Outcome.ERROR, response.status)
+    outcome = Outcome.OK if question.is_answered_by(response.body) else Outcome.WRONG
     return Sample(due_s, latency_s, outcome, 200)
 
 
 Caller = Callable[[], Awaitable[Sample]]
 
 
-class Crowd:
+class CallerPool:
     """Callers that each send their next request when the last one is answered."""
 
     def __init__(self, callers: Sequence[Caller], ramp_s: float = 0.0) -> None:
@@ -130,7 +130,7 @@ class Crowd:
         self._stopping = True
         await asyncio.gather(*self._tasks)
 
-    async def leave(self) -> None:
+    async def cancel(self) -> None:
         for task in self._tasks:
             task.cancel()
         for result in await asyncio.gather(*self._tasks, return_exceptions=True):
@@ -139,16 +139,16 @@ class Crowd:
 
 
 @asynccontextmanager
-async def crowd(
+async def caller_pool(
     ports: Sequence[int], workload: Workload, callers: int, ramp_s: float = 0.0
-) -> AsyncIterator[Crowd]:
+) -> AsyncIterator[CallerPool]:
     """Keep `callers` busy, spread over `ports`. They hang up when the block ends."""
     clients = [Client(ports[index % len(ports)]) for index in range(callers)]
-    running = Crowd([lambda c=client: ask(c, next(workload)) for client in clients], ramp_s)
+    running = CallerPool([lambda c=client: ask(c, next(workload)) for client in clients], ramp_s)
     try:
         yield running
     finally:
-        await running.leave()
+        await running.cancel()
         for client in clients:
             client.hang_up()
     Tally(running.samples).none_wrong()
@@ -159,7 +159,7 @@ async def closed_loop(
 ) -> Tally:
     """Send for `duration_s`, then wait for the open requests; the elapsed time includes that."""
     start_s = monotonic()
-    async with crowd(ports, workload, callers) as running:
+    async with caller_pool(ports, workload, callers) as running:
         await asyncio.sleep(duration_s)
         await running.finish()
         return Tally(running.samples, monotonic() - start_s)
@@ -167,10 +167,10 @@ async def closed_loop(
 
 def poisson(*steps: tuple[float, float], seed: int = 1) -> list[float]:
     """Arrival times for steps of (requests a second, seconds). Equal seeds give equal times."""
-    chance, times_s, step_start_s = random.Random(seed), [], 0.0
+    rng, times_s, step_start_s = random.Random(seed), [], 0.0
     for rate_per_s, duration_s in steps:
         at_s = step_start_s
-        while (at_s := at_s + chance.expovariate(rate_per_s)) < step_start_s + duration_s:
+        while (at_s := at_s + rng.expovariate(rate_per_s)) < step_start_s + duration_s:
             times_s.append(at_s)
         step_start_s += duration_s
     return times_s

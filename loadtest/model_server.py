@@ -53,8 +53,8 @@ class Model:
 
 
 def _texts_of(body: Any) -> list[str]:
-    given = body.get("input") if isinstance(body, dict) else None
-    texts = given if isinstance(given, list) else [given]
+    value = body.get("input") if isinstance(body, dict) else None
+    texts = value if isinstance(value, list) else [value]
     if not 0 < len(texts) <= MAX_ITEMS or not all(isinstance(text, str) for text in texts):
         raise ValueError(f"input must be a string or a list of 1 to {MAX_ITEMS} strings")
     return texts

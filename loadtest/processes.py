@@ -1,4 +1,4 @@
-"""One server process on loopback: start it, measure it, hurt it, end it."""
+"""One server process on loopback: start it, measure it, signal it, stop it."""
 
 import asyncio
 import os
@@ -105,7 +105,7 @@ class Server:
         if self._process:
             self._process.wait()
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
         if self._process is None or self.exit_status is not None:
             raise RunError(f"{self.log.stem} is not running: see {self.log}")
         parent = psutil.Process(self._process.pid)
@@ -113,13 +113,13 @@ class Server:
 
     def cpu_s(self) -> float:
         """User and system time so far, workers included."""
-        return sum(sum(process.cpu_times()[:2]) for process in self._family())
+        return sum(sum(process.cpu_times()[:2]) for process in self._process_tree())
 
     def local_ports(self) -> set[int]:
-        return {link.laddr.port for link in self._family()[0].net_connections("tcp")}
+        return {link.laddr.port for link in self._process_tree()[0].net_connections("tcp")}
 
     def memory_mb(self) -> float:
-        return sum(process.memory_info().rss for process in self._family()) / 1e6
+        return sum(process.memory_info().rss for process in self._process_tree()) / 1e6
 
 
 class Gateway(Server):

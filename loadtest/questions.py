@@ -89,5 +89,5 @@ def endless(
         yield make(unique_text(label, tokens), **options)
 
 
-def in_turn(*workloads: Workload) -> Workload:
+def round_robin(*workloads: Workload) -> Workload:
     return map(next, itertools.cycle(workloads))

@@ -51,11 +51,11 @@ def download() -> tuple[Path, Path]:
 
 def texts(count: int, long_share: float = 0.0) -> list[str]:
     """Different sentences of about 12 tokens; the long ones are twelve such sentences."""
-    chance = random.Random(1)
+    rng = random.Random(1)
     sentences = [" ".join(parts) + "." for parts in itertools.product(_WHO, _DID, _WHAT, _WHEN)]
-    chosen = chance.sample(sentences, count)
-    for index in chance.sample(range(count), round(count * long_share)):
-        chosen[index] = " ".join([chosen[index], *chance.sample(sentences, 11)])
+    chosen = rng.sample(sentences, count)
+    for index in rng.sample(range(count), round(count * long_share)):
+        chosen[index] = " ".join([chosen[index], *rng.sample(sentences, 11)])
     return chosen
 
 
@@ -80,8 +80,8 @@ def _read(body: bytes) -> Vectors:
 
 
 def _request(batch: Sequence[str], headers: dict[str, str] | None = None) -> bytes:
-    given = batch[0] if len(batch) == 1 else batch
-    body = {"model": MODEL, "input": given, "encoding_format": "base64"}
+    value = batch[0] if len(batch) == 1 else batch
+    body = {"model": MODEL, "input": value, "encoding_format": "base64"}
     return post(EMBEDDINGS_PATH, body, headers)
 
 

@@ -76,8 +76,8 @@ class Rig:
         return await self.start(kind(command, port, self.log(module)))
 
     async def simulated(self, behaviour: Behaviour | None = None) -> Simulated:
-        knobs = orjson.dumps(behaviour or Behaviour()).decode()
-        return await self._module(Simulated, "simulated", knobs)
+        options = orjson.dumps(behaviour or Behaviour()).decode()
+        return await self._module(Simulated, "simulated", options)
 
     async def model_server(self, weights: Path, tokenizer: Path, passes: int = 1) -> Upstream:
         return await self._module(Upstream, "model_server", weights, tokenizer, passes)

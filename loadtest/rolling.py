@@ -8,9 +8,9 @@ from time import monotonic
 
 from loadtest.client import Client
 from loadtest.command import Figure, bounded, run, show
-from loadtest.load import Crowd, Outcome, Sample, Tally, ask
+from loadtest.load import CallerPool, Outcome, Sample, Tally, ask
 from loadtest.processes import Gateway
-from loadtest.questions import Workload, chat, embedding, endless, in_turn
+from loadtest.questions import Workload, chat, embedding, endless, round_robin
 from loadtest.rig import Rig
 from loadtest.simulated.behaviour import Behaviour
 
@@ -27,7 +27,7 @@ class Balancer:
     def __init__(self, gateways: list[Gateway], workload: Workload) -> None:
         self._clients = {gateway: Client(gateway.port) for gateway in gateways}
         self._ready = list(gateways)
-        self._turns = itertools.count()
+        self._request_numbers = itertools.count()
         self._workload = workload
 
     async def probe(self, gateway: Gateway) -> None:
@@ -42,7 +42,7 @@ class Balancer:
     async def call(self) -> Sample:
         if not self._ready:
             return Sample(monotonic(), 0.0, Outcome.UNSENT)
-        gateway = self._ready[next(self._turns) % len(self._ready)]
+        gateway = self._ready[next(self._request_numbers) % len(self._ready)]
         return await ask(self._clients[gateway], next(self._workload))
 
 
@@ -78,14 +78,14 @@ async def rolling(rounds: int) -> bool:
         upstream = await rig.simulated(UPSTREAM)
         gateways = await rig.fleet(REPLICAS, upstream, await rig.redis(), MAX_IN_FLIGHT=CALLERS)
         print(f"{REPLICAS} replicas, one Redis, a simulated upstream. Logs: {rig.folder}")
-        workload = in_turn(
+        workload = round_robin(
             *[endless(embedding, dimensions=32)] * 9,
             endless(chat, words=UPSTREAM.answer_words),
             endless(chat, words=UPSTREAM.answer_words, stream=True),
         )
         balancer, endings = Balancer(gateways, workload), []
         probes = asyncio.gather(*map(balancer.probe, gateways), return_exceptions=True)
-        callers = Crowd([balancer.call] * CALLERS, ramp_s=0.5)
+        callers = CallerPool([balancer.call] * CALLERS, ramp_s=0.5)
         try:
             for gateway in gateways * rounds:
                 await asyncio.sleep(2)
@@ -95,7 +95,7 @@ async def rolling(rounds: int) -> bool:
             await callers.finish()
         finally:
             probes.cancel()
-            await asyncio.gather(probes, callers.leave(), return_exceptions=True)
+            await asyncio.gather(probes, callers.cancel(), return_exceptions=True)
         return show(judge(Tally(callers.samples), endings))
 
 

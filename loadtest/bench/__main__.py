@@ -8,14 +8,14 @@ from tempfile import TemporaryDirectory
 from time import monotonic
 
 from loadtest.bench import adaptive, composite, limited, model, overhead, peers, report, scale
-from loadtest.bench.row import Pace, Result
+from loadtest.bench.row import Result, RunLength
 from loadtest.command import Figure, run, show
 from loadtest.load import RunError
 from loadtest.revisions import Checkout, unpack
 from loadtest.rig import OUTPUT, Rig
 
 # A row's docstring is its title.
-ROWS: dict[str, Callable[[Rig, Pace], Awaitable[Result]]] = {
+ROWS: dict[str, Callable[[Rig, RunLength], Awaitable[Result]]] = {
     "cpu": overhead.cpu,
     "redis-cpu": overhead.redis_cost,
     "lone": overhead.lone,
@@ -37,7 +37,9 @@ ROWS: dict[str, Callable[[Rig, Pace], Awaitable[Result]]] = {
 }
 
 
-async def bench(names: list[str], pace: Pace, folder: Path, baseline: Checkout | None) -> bool:
+async def bench(
+    names: list[str], length: RunLength, folder: Path, baseline: Checkout | None
+) -> bool:
     rows = ROWS | {"cpu": partial(overhead.cpu, baseline=baseline)}
     missed, start_s = [], monotonic()
     for name in names:
@@ -45,12 +47,12 @@ async def bench(names: list[str], pace: Pace, folder: Path, baseline: Checkout |
         print(f"\n[{monotonic() - start_s:3.0f} s] {name}: {title}")
         try:
             with Rig.named(f"bench-{name}") as rig:
-                result = await rows[name](rig, pace)
+                result = await rows[name](rig, length)
         except (RunError, OSError) as error:
             result = Result([Figure("could not be measured", str(error) or repr(error), met=False)])
         if not show(result.figures):
             missed.append(name)
-        report.record(folder, name, title, result, pace.quick)
+        report.record(folder, name, title, result, length.quick)
     verdict = f"Missed: {', '.join(missed)}" if missed else "No target missed"
     print(f"\n{verdict}. {monotonic() - start_s:.0f} s. Table, JSON and charts: {folder}")
     return not missed
@@ -88,7 +90,7 @@ def main() -> None:
 
         def prepare() -> Awaitable[bool]:
             baseline = None if revision is None else unpack(revision, Path(folder))
-            return bench(names, Pace(options.quick), options.output, baseline)
+            return bench(names, RunLength(options.quick), options.output, baseline)
 
         run(prepare)
 

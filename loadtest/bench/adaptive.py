@@ -4,7 +4,7 @@ import asyncio
 from statistics import median
 from typing import Any
 
-from loadtest.bench.row import Pace, Panel, Result, at_most
+from loadtest.bench.row import Panel, Result, RunLength, at_most
 from loadtest.command import Figure
 from loadtest.load import Tally, open_loop, poisson
 from loadtest.processes import Gateway
@@ -16,9 +16,9 @@ SERIAL_UPSTREAM = Behaviour(call_ms=20, item_ms=0.25, one_at_a_time=True)
 DEFAULT_MAX_WAIT_MS = 20
 # (MAX_WAIT_MS, MAX_IN_FLIGHT), each with ADAPTIVE=false.
 FIXED = ((0, 1), (5, 1), (20, 1), (5, 2), (30, None))
-LEAD_IN_S = 1.0
+WARM_UP_S = 1.0
 # A setting that cannot keep up has lost by then.
-GIVE_UP_S = 3.0
+REQUEST_TIMEOUT_S = 3.0
 
 
 def _candidates() -> dict[str, dict[str, Any]]:
@@ -34,11 +34,11 @@ def _candidates() -> dict[str, dict[str, Any]]:
 
 async def _p99_ms(gateway: Gateway, times_s: list[float], delay_s: float = 0.0) -> float:
     await asyncio.sleep(delay_s)
-    tally = await open_loop(gateway.port, endless(embedding), times_s, GIVE_UP_S)
-    return tally.after(LEAD_IN_S).percentile_ms(99)
+    tally = await open_loop(gateway.port, endless(embedding), times_s, REQUEST_TIMEOUT_S)
+    return tally.after(WARM_UP_S).percentile_ms(99)
 
 
-async def _in_turns(
+async def _interleave(
     gateways: dict[str, Gateway], times_s: list[float], rounds: range
 ) -> dict[str, float]:
     """Each one's median p99."""
@@ -46,24 +46,24 @@ async def _in_turns(
     return {name: median(one[name] for one in seen) for name in gateways}
 
 
-async def serial(rig: Rig, pace: Pace) -> Result:
+async def serial(rig: Rig, length: RunLength) -> Result:
     """A simulated upstream that takes one call at a time, 20 ms + 0.25 ms an item"""
     gateways = {
         name: await rig.gateway(await rig.simulated(SERIAL_UPSTREAM), **settings)
         for name, settings in _candidates().items()
     }
     # A p99 at this rate needs a long run, but hardly any CPU, so the settings run side by side.
-    sparse_s = poisson((5, LEAD_IN_S + pace.seconds(30)))
+    sparse_s = poisson((5, WARM_UP_S + length.seconds(30)))
     runs = (_p99_ms(gateway, sparse_s, 0.037 * i) for i, gateway in enumerate(gateways.values()))
     p99_ms = {"5/s": dict(zip(gateways, await asyncio.gather(*runs), strict=True))}
-    busy_s = pace.seconds(2)
+    busy_s = length.seconds(2)
     # The step comes first, so that its first round finds gateways that have seen no load.
     for load, times_s in (
-        ("20 to 600/s", poisson((20, 2 * LEAD_IN_S), (600, max(1, pace.seconds(2))))),
-        ("200/s", poisson((200, LEAD_IN_S + busy_s))),
-        ("600/s", poisson((600, LEAD_IN_S + busy_s))),
+        ("20 to 600/s", poisson((20, 2 * WARM_UP_S), (600, max(1, length.seconds(2))))),
+        ("200/s", poisson((200, WARM_UP_S + busy_s))),
+        ("600/s", poisson((600, WARM_UP_S + busy_s))),
     ):
-        p99_ms[load] = await _in_turns(gateways, times_s, pace.rounds(3))
+        p99_ms[load] = await _interleave(gateways, times_s, length.rounds(3))
 
     figures = []
     for load, by_setting in p99_ms.items():
@@ -76,14 +76,14 @@ async def serial(rig: Rig, pace: Pace) -> Result:
     return Result(figures, [Panel(title, "requests", "ms", bars)])
 
 
-async def unlimited(rig: Rig, pace: Pace) -> Result:
+async def unlimited(rig: Rig, length: RunLength) -> Result:
     """An unlimited simulated upstream of 100 ms, where batching can only add latency"""
     upstream = await rig.simulated(Behaviour(call_ms=100))
     gateway = await rig.gateway(upstream)
     figures, allowed_ms = [], 1.5 * DEFAULT_MAX_WAIT_MS
     for rate_per_s in (20, 200, 1000):
         tallies = {upstream: Tally(), gateway: Tally()}
-        for seed in pace.rounds(2):
+        for seed in length.rounds(2):
             times_s = poisson((rate_per_s, 2.5), seed=seed)
             for server in tallies:
                 tallies[server] += (

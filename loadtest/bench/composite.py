@@ -5,16 +5,18 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from loadtest.bench.row import Pace, Result, at_least, at_most
+from loadtest.bench.row import Result, RunLength, at_least, at_most
 from loadtest.command import Figure
-from loadtest.load import crowd, open_loop
+from loadtest.load import caller_pool, open_loop
 from loadtest.processes import Gateway
 from loadtest.questions import Workload, chat, endless
 from loadtest.rig import Rig, Simulated
 from loadtest.simulated.answers import CHARS_PER_TOKEN
 from loadtest.simulated.behaviour import Behaviour
 
-CHAT_MODEL = Behaviour(call_ms=20, prefill_ms_per_token=0.05, decode_ms_per_token=10, itemise=True)
+CHAT_MODEL = Behaviour(
+    call_ms=20, prefill_ms_per_token=0.05, decode_ms_per_token=10, track_items=True
+)
 SHARED_PROMPT = "Sort the message under one label. ".ljust(1000 * CHARS_PER_TOKEN, "x")
 # Example prices, relative to an input token.
 OUTPUT_PRICE = 4.0
@@ -42,18 +44,18 @@ def _labels() -> Workload:
 async def _steady_usage(
     upstream: Simulated, gateway: Gateway, callers: int, settle_s: float, duration_s: float
 ) -> Usage:
-    async with crowd([gateway.port], _labels(), callers, ramp_s=0.2) as load:
+    async with caller_pool([gateway.port], _labels(), callers, ramp_s=0.2) as load:
         await asyncio.sleep(settle_s)
         before = await upstream.counts()
         tally = (await load.watch(duration_s)).all_served()
         return Usage(tally.served_per_s, await upstream.counts() - before)
 
 
-async def long_answers(rig: Rig, pace: Pace) -> Result:
+async def long_answers(rig: Rig, length: RunLength) -> Result:
     """Five 200-token answers from a simulated model that writes a token in 10 ms"""
     upstream = await rig.simulated(replace(CHAT_MODEL, answer_words=100))
     workload = endless(chat, words=100, max_tokens=256)
-    # The plain flush rule, or the first of the five would leave alone.
+    # A fixed wait, or the first of the five would leave alone.
     always = await rig.gateway(upstream, COMPOSITE="always", ADAPTIVE="false", MAX_WAIT_MS=50)
     auto = await rig.gateway(upstream, COMPOSITE="auto")
 
@@ -62,9 +64,9 @@ async def long_answers(rig: Rig, pace: Pace) -> Result:
 
     side_s = auto_s = 0.0
     # A second round, because by then `auto` has seen how long the answers are.
-    for _ in pace.rounds(2):
-        side_s += await five_s(upstream.port) / len(pace.rounds(2))
-        auto_s += await five_s(auto.port) / len(pace.rounds(2))
+    for _ in length.rounds(2):
+        side_s += await five_s(upstream.port) / len(length.rounds(2))
+        auto_s += await five_s(auto.port) / len(length.rounds(2))
     always_s = await five_s(always.port)
     return Result(
         [
@@ -79,27 +81,27 @@ async def long_answers(rig: Rig, pace: Pace) -> Result:
     )
 
 
-async def short_answers(rig: Rig, pace: Pace) -> Result:
+async def short_answers(rig: Rig, length: RunLength) -> Result:
     """One-word answers under a 1,000-token prompt; 128 callers; simulated cap of 5 calls/s"""
     usages = []
     for mode in ("off", "auto"):
         upstream = await rig.simulated(replace(CHAT_MODEL, calls_per_s=5))
         gateway = await rig.gateway(upstream, COMPOSITE=mode, UPSTREAM_RPM=300)
-        usages.append(await _steady_usage(upstream, gateway, 128, 2.5, max(4, pace.seconds(8))))
+        usages.append(await _steady_usage(upstream, gateway, 128, 2.5, max(4, length.seconds(8))))
     off, auto = usages
-    prompt, plain_prompt = auto.per_request("prompt_tokens"), off.per_request("prompt_tokens")
-    output, plain_output = auto.per_request("output_tokens"), off.per_request("output_tokens")
+    prompt, off_prompt = auto.per_request("prompt_tokens"), off.per_request("prompt_tokens")
+    output, off_output = auto.per_request("output_tokens"), off.per_request("output_tokens")
     rates = f"times unmerged ({auto.served_per_s:.1f} and {off.served_per_s:.1f} requests/s)"
     return Result(
         [
             at_least("throughput", auto.served_per_s / off.served_per_s, 10, rates),
             Figure(
                 "prompt tokens a request",
-                f"{1 - prompt / plain_prompt:.0%} fewer ({prompt:.0f} and {plain_prompt:.0f})",
+                f"{1 - prompt / off_prompt:.0%} fewer ({prompt:.0f} and {off_prompt:.0f})",
                 "at least 80% fewer",
-                prompt <= 0.2 * plain_prompt,
+                prompt <= 0.2 * off_prompt,
             ),
-            Figure("output tokens a request", f"{output:.1f}, and {plain_output:.1f} unmerged"),
+            Figure("output tokens a request", f"{output:.1f}, and {off_output:.1f} unmerged"),
             *(
                 Figure(
                     f"net cost, output at {OUTPUT_PRICE:g} times the input price, {discount}",
@@ -114,11 +116,11 @@ async def short_answers(rig: Rig, pace: Pace) -> Result:
     )
 
 
-async def garbled(rig: Rig, pace: Pace) -> Result:
+async def garbled(rig: Rig, length: RunLength) -> Result:
     """`auto` on a simulated model that garbles 80% of composite replies; 32 callers"""
     upstream = await rig.simulated(replace(CHAT_MODEL, garbled_share=0.8))
     gateway = await rig.gateway(upstream, COMPOSITE="auto")
-    usage = await _steady_usage(upstream, gateway, 32, 4, pace.seconds(9))
+    usage = await _steady_usage(upstream, gateway, 32, 4, length.seconds(9))
     total = (await upstream.counts())["garbled"]
     return Result(
         [

@@ -4,9 +4,9 @@ import asyncio
 from collections import Counter
 from typing import Any
 
-from loadtest.bench.row import Pace, Panel, Result, at_least, at_most
+from loadtest.bench.row import Panel, Result, RunLength, at_least, at_most
 from loadtest.command import Figure
-from loadtest.load import Tally, crowd, open_loop, poisson
+from loadtest.load import Tally, caller_pool, open_loop, poisson
 from loadtest.questions import embedding, endless
 from loadtest.rig import Rig, Simulated
 from loadtest.simulated.behaviour import Behaviour
@@ -23,7 +23,7 @@ async def _counts_after(upstream: Simulated, delay_s: float) -> Counter[str]:
     return await upstream.counts()
 
 
-async def _flood(rig: Rig, pace: Pace, refusable_share: float, **settings: Any) -> Result:
+async def _flood(rig: Rig, length: RunLength, refusable_share: float, **settings: Any) -> Result:
     upstream, workload = await rig.simulated(UPSTREAM), endless(embedding)
     one_call_ms = (await open_loop(upstream.port, workload, [0, 0.2, 0.4])).percentile_ms(50)
     await upstream.behave(UPSTREAM)
@@ -31,7 +31,7 @@ async def _flood(rig: Rig, pace: Pace, refusable_share: float, **settings: Any) 
     gateway = await rig.gateway(upstream, **settings)
     await upstream.behave(UPSTREAM)
 
-    duration_s, start = SETTLE_S + pace.seconds(12), await upstream.counts()
+    duration_s, start = SETTLE_S + length.seconds(12), await upstream.counts()
     tally, unsettled = await asyncio.gather(
         open_loop(gateway.port, workload, poisson((RATE_PER_S, duration_s))),
         _counts_after(upstream, SETTLE_S),
@@ -80,24 +80,26 @@ def _latency_over_time(tally: Tally) -> Panel:
     return Panel("1,000 requests/s on a simulated limit of 10 calls/s", "second", "ms", series)
 
 
-async def configured(rig: Rig, pace: Pace) -> Result:
+async def configured(rig: Rig, length: RunLength) -> Result:
     """1,000 requests/s on a simulated upstream that allows 10 calls/s; UPSTREAM_RPM=600"""
-    return await _flood(rig, pace, 0.0, UPSTREAM_RPM=UPSTREAM_RPM)
+    return await _flood(rig, length, 0.0, UPSTREAM_RPM=UPSTREAM_RPM)
 
 
-async def learned(rig: Rig, pace: Pace) -> Result:
+async def learned(rig: Rig, length: RunLength) -> Result:
     """1,000 requests/s on a simulated upstream that allows 10 calls/s; nothing configured"""
-    return await _flood(rig, pace, 0.01)
+    return await _flood(rig, length, 0.01)
 
 
-async def sidecars(rig: Rig, pace: Pace) -> Result:
+async def sidecars(rig: Rig, length: RunLength) -> Result:
     """8 sidecars on one Redis, one caller each; simulated limit of 10 calls/s; UPSTREAM_RPM=600"""
     upstream = await rig.simulated(UPSTREAM)
     gateways = await rig.fleet(SIDECARS, upstream, await rig.redis(), UPSTREAM_RPM=UPSTREAM_RPM)
-    async with crowd([gateway.port for gateway in gateways], endless(embedding), SIDECARS) as load:
+    async with caller_pool(
+        [gateway.port for gateway in gateways], endless(embedding), SIDECARS
+    ) as load:
         await asyncio.sleep(2)
         before = await upstream.counts()
-        tally = (await load.watch(pace.seconds(6))).all_served()
+        tally = (await load.watch(length.seconds(6))).all_served()
         used = await upstream.counts() - before
     detail = f"requests a call ({tally.served_per_s:.0f} requests/s, {used['refused']} refused)"
     return Result([at_least("mean batch", used["items"] / used["calls"], 7, detail)])

@@ -12,7 +12,7 @@ import numpy as np
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 from loadtest import real_model
-from loadtest.bench.row import Pace, Panel, Result
+from loadtest.bench.row import Panel, Result, RunLength
 from loadtest.command import Figure
 from loadtest.load import Tally, closed_loop
 from loadtest.processes import Gateway, Server
@@ -23,7 +23,7 @@ CALLERS = 32
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
-class Way(NamedTuple):
+class Contender(NamedTuple):
     server: Server
     callers: int
     items: int = 1
@@ -34,31 +34,33 @@ async def _start(rig: Rig, long_share: float = 0.0) -> tuple[Upstream, Reference
     return model, await real_model.reference_vectors(model.port, real_model.texts(256, long_share))
 
 
-async def _take_turns(
-    ways: Mapping[str, Way], reference: Reference, rounds: range, duration_s: float
+async def _interleave(
+    contenders: Mapping[str, Contender], reference: Reference, rounds: range, duration_s: float
 ) -> dict[str, Tally]:
-    tallies = dict.fromkeys(ways, Tally())
-    for _, (name, way) in itertools.product(rounds, ways.items()):
-        workload = real_model.workload(reference, way.items)
-        tally = await closed_loop([way.server.port], workload, way.callers, duration_s)
+    tallies = dict.fromkeys(contenders, Tally())
+    for _, (name, contender) in itertools.product(rounds, contenders.items()):
+        workload = real_model.workload(reference, contender.items)
+        tally = await closed_loop([contender.server.port], workload, contender.callers, duration_s)
         tallies[name] += tally.all_served()
     return tallies
 
 
-async def throughput(rig: Rig, pace: Pace) -> Result:
+async def throughput(rig: Rig, length: RunLength) -> Result:
     """The real model, 32 callers with one sentence a request"""
     model, reference = await _start(rig)
     tuned = await rig.model_server(*real_model.download(), passes=max(2, os.cpu_count() or 2))
-    ways = {
-        "direct": Way(model, CALLERS),
-        "direct, tuned server": Way(tuned, CALLERS),
-        "batchgate": Way(await rig.gateway(model), CALLERS),
-        "by hand, 2 of 16": Way(model, 2, 16),
-        "by hand, 1 of 32": Way(model, 1, 32),
+    contenders = {
+        "direct": Contender(model, CALLERS),
+        "direct, tuned server": Contender(tuned, CALLERS),
+        "batchgate": Contender(await rig.gateway(model), CALLERS),
+        "by hand, 2 of 16": Contender(model, 2, 16),
+        "by hand, 1 of 32": Contender(model, 1, 32),
     }
-    await _take_turns(ways, reference, range(1), 0.4)
-    tallies = await _take_turns(ways, reference, pace.rounds(6), 1.5)
-    rates = {name: tallies[name].served_per_s * way.items for name, way in ways.items()}
+    await _interleave(contenders, reference, range(1), 0.4)
+    tallies = await _interleave(contenders, reference, length.rounds(6), 1.5)
+    rates = {
+        name: tallies[name].served_per_s * contender.items for name, contender in contenders.items()
+    }
     direct, direct_tuned, ours, *by_hand = rates.values()
     figures = [
         Figure(
@@ -76,7 +78,7 @@ async def throughput(rig: Rig, pace: Pace) -> Result:
     return Result(figures, [Panel("all-MiniLM-L6-v2", "", "items/s", {"": list(rates.items())})])
 
 
-async def batch_size(rig: Rig, pace: Pace) -> Result:
+async def batch_size(rig: Rig, length: RunLength) -> Result:
     """Throughput and latency against MAX_BATCH_SIZE: the real model, 64 callers"""
     model, reference = await _start(rig)
     starts = (
@@ -84,9 +86,9 @@ async def batch_size(rig: Rig, pace: Pace) -> Result:
         for size in BATCH_SIZES
     )
     gateways = zip(BATCH_SIZES, await asyncio.gather(*starts), strict=True)
-    ways = {str(size): Way(gateway, max(BATCH_SIZES)) for size, gateway in gateways}
-    ways["direct"] = Way(model, max(BATCH_SIZES))
-    tallies = await _take_turns(ways, reference, pace.rounds(2), 1.2)
+    contenders = {str(size): Contender(gateway, max(BATCH_SIZES)) for size, gateway in gateways}
+    contenders["direct"] = Contender(model, max(BATCH_SIZES))
+    tallies = await _interleave(contenders, reference, length.rounds(2), 1.2)
     direct_per_s = tallies.pop("direct").served_per_s
     figures = [
         Figure(
@@ -118,7 +120,7 @@ async def batch_size(rig: Rig, pace: Pace) -> Result:
     )
 
 
-async def grouping(rig: Rig, pace: Pace) -> Result:
+async def grouping(rig: Rig, length: RunLength) -> Result:
     """Length grouping: the real model, 64 callers, one text in five is twelve times as long"""
     model, reference = await _start(rig, long_share=0.2)
     # The kind is the only difference: a hosted one does not pad, so it gets no grouping.
@@ -128,7 +130,7 @@ async def grouping(rig: Rig, pace: Pace) -> Result:
     ]
     tallies = dict.fromkeys(gateways, Tally())
     used = {gateway: Counter[str]() for gateway in gateways}
-    for _, gateway in itertools.product(pace.rounds(2), gateways):
+    for _, gateway in itertools.product(length.rounds(2), gateways):
         before = await model.counts()
         tally = await closed_loop([gateway.port], real_model.workload(reference), 64, 4)
         tallies[gateway] += tally.all_served()
@@ -171,13 +173,13 @@ async def _sdk_caller(gateway: Gateway, reference: Reference, duration_s: float)
     return seen
 
 
-async def fleet(rig: Rig, pace: Pace) -> Result:
+async def fleet(rig: Rig, length: RunLength) -> Result:
     """The real model behind three gateways on one Redis, each with one OpenAI SDK caller"""
     model, reference = await _start(rig)
     gateways = await rig.fleet(3, model, await rig.redis())
     before, pairs = await model.counts(), list(reference.items())
     runs = (
-        _sdk_caller(gateway, dict(pairs[index::3]), max(3, pace.seconds(5)))
+        _sdk_caller(gateway, dict(pairs[index::3]), max(3, length.seconds(5)))
         for index, gateway in enumerate(gateways)
     )
     seen = sum(await asyncio.gather(*runs), Counter())

@@ -8,9 +8,9 @@ from statistics import median
 from time import monotonic
 from typing import NamedTuple
 
-from loadtest.bench.row import Pace, Panel, Result, at_most
+from loadtest.bench.row import Panel, Result, RunLength, at_most
 from loadtest.command import Figure
-from loadtest.load import Crowd, RunError, Tally, closed_loop, crowd
+from loadtest.load import CallerPool, RunError, Tally, caller_pool, closed_loop
 from loadtest.processes import Server
 from loadtest.questions import Workload, chat, embedding, endless, unique_text
 from loadtest.revisions import Checkout
@@ -61,7 +61,7 @@ async def _cost_of(load: Awaitable[Tally], servers: Sequence[Server]) -> Cost:
     return Cost([1e6 * cpu_s / served for cpu_s in used_s], tally.served_per_s)
 
 
-async def watch_cost(callers: Crowd, servers: Sequence[Server], duration_s: float) -> Cost:
+async def watch_cost(callers: CallerPool, servers: Sequence[Server], duration_s: float) -> Cost:
     return await _cost_of(callers.watch(duration_s), servers)
 
 
@@ -101,7 +101,7 @@ async def _deploy(rig: Rig, upstream: Server, checkout: Checkout | None = None) 
     return Deployments(local, shared, redis)
 
 
-async def cpu(rig: Rig, pace: Pace, baseline: Checkout | None = None) -> Result:
+async def cpu(rig: Rig, length: RunLength, baseline: Checkout | None = None) -> Result:
     """CPU per request: 128 callers, instant simulated upstream, 1,536 dimensions"""
     upstream = await rig.simulated()
     bare = await rig.bare_proxy(upstream)
@@ -115,7 +115,7 @@ async def cpu(rig: Rig, pace: Pace, baseline: Checkout | None = None) -> Result:
         "pass-through chat": Case(endless(chat), False, 1.5),
     }
     costs: dict[tuple[str, str], list[Cost]] = defaultdict(list)
-    rounds = pace.rounds(BASELINE_ROUNDS if baseline else ROUNDS)
+    rounds = length.rounds(BASELINE_ROUNDS if baseline else ROUNDS)
     for number, (name, case) in itertools.product(rounds, cases.items()):
         # The working tree is in the middle, so in both orders it runs next to each reference.
         contenders = [("bare", [bare]), ("current", current.servers(case))]
@@ -142,16 +142,16 @@ async def cpu(rig: Rig, pace: Pace, baseline: Checkout | None = None) -> Result:
     return Result(figures, [Panel("CPU per request, simulated upstream", "", "µs", bars)])
 
 
-async def redis_cost(rig: Rig, pace: Pace) -> Result:
+async def redis_cost(rig: Rig, length: RunLength) -> Result:
     """Redis's CPU per request: three replicas, simulated upstream of 20 ms, 1,536 dimensions"""
     upstream, redis = await rig.simulated(Behaviour(call_ms=20)), await rig.redis()
     ports = [gateway.port for gateway in await rig.fleet(3, upstream, redis)]
     figures = []
     for count in (1, 3, 24, 192):
-        async with crowd(ports, endless(embedding), count, ramp_s=0.1) as callers:
+        async with caller_pool(ports, endless(embedding), count, ramp_s=0.1) as callers:
             await asyncio.sleep(0.5)
             before = await upstream.counts()
-            cost = await watch_cost(callers, [redis], pace.seconds(4))
+            cost = await watch_cost(callers, [redis], length.seconds(4))
             used = await upstream.counts() - before
         value = (
             f"{cost.total_us:.0f} µs a request, at {cost.served_per_s:,.0f} requests/s "
@@ -161,7 +161,7 @@ async def redis_cost(rig: Rig, pace: Pace) -> Result:
     return Result(figures)
 
 
-async def lone(rig: Rig, pace: Pace) -> Result:
+async def lone(rig: Rig, length: RunLength) -> Result:
     """A lone caller's median latency, instant simulated upstream"""
     upstream = await rig.simulated()
     servers = [
@@ -170,7 +170,7 @@ async def lone(rig: Rig, pace: Pace) -> Result:
         await rig.gateway(upstream, await rig.redis()),
     ]
     tallies = dict.fromkeys(servers, Tally())
-    for _, server in itertools.product(pace.rounds(4), servers):
+    for _, server in itertools.product(length.rounds(4), servers):
         tallies[server] += (
             await closed_loop([server.port], endless(embedding), 1, 0.7)
         ).all_served()
@@ -193,13 +193,13 @@ def _churn() -> Workload:
         )
 
 
-async def memory(rig: Rig, pace: Pace) -> Result:
+async def memory(rig: Rig, length: RunLength) -> Result:
     """Memory under churn: a new tenant every request, a new model every 32"""
-    total = CHURN_REQUESTS // (10 if pace.quick else 1)
+    total = CHURN_REQUESTS // (10 if length.quick else 1)
     gateway = await rig.gateway(await rig.simulated())
     trace: list[tuple[float, float]] = []
     deadline_s = monotonic() + CHURN_WITHIN_S
-    async with crowd([gateway.port], _churn(), 2 * CALLERS, ramp_s=0.1) as callers:
+    async with caller_pool([gateway.port], _churn(), 2 * CALLERS, ramp_s=0.1) as callers:
         while len(callers.samples) < total:
             if monotonic() > deadline_s:
                 raise RunError(f"only {len(callers.samples):,} requests in {CHURN_WITHIN_S} s")

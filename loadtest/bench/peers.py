@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loadtest.bench.overhead import measure_cost
-from loadtest.bench.row import Pace, Panel, Result
+from loadtest.bench.row import Panel, Result, RunLength
 from loadtest.client import HOST
 from loadtest.command import Figure
 from loadtest.load import RunError, closed_loop
@@ -116,21 +116,21 @@ async def _start(rig: Rig, name: str, upstream: Server) -> tuple[Server, dict[st
     return server, launch.headers
 
 
-async def peers(rig: Rig, pace: Pace) -> Result:
+async def peers(rig: Rig, length: RunLength) -> Result:
     """Peers: base64 embeddings, 128 callers, instant simulated upstream, one worker each"""
     upstream = await rig.simulated()
-    entrants: dict[str, tuple[Server, dict[str, str]]] = {
+    contenders: dict[str, tuple[Server, dict[str, str]]] = {
         "bare proxy": (await rig.bare_proxy(upstream), {}),
         "batchgate": (await rig.gateway(upstream), {}),
     }
     skipped = []
     for name in LAUNCHERS:
         try:
-            entrants[name] = await _start(rig, name, upstream)
+            contenders[name] = await _start(rig, name, upstream)
         except RunError as error:
             skipped.append(Figure(name, f"skipped: {error}"))
     costs = defaultdict(list)
-    for _, (name, (server, headers)) in itertools.product(pace.rounds(3), entrants.items()):
+    for _, (name, (server, headers)) in itertools.product(length.rounds(3), contenders.items()):
         workload = endless(embedding, headers=headers)
         costs[name].append(await measure_cost([server], workload, 1.5))
     medians = {
@@ -138,7 +138,7 @@ async def peers(rig: Rig, pace: Pace) -> Result:
         for name, rounds in costs.items()
     }
     figures, bars = [], []
-    for name, (server, headers) in entrants.items():
+    for name, (server, headers) in contenders.items():
         cost = medians[name]
         alone = await closed_loop([server.port], endless(embedding, headers=headers), 1, 0.7)
         value = (

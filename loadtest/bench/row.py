@@ -1,4 +1,4 @@
-"""What a row of the benchmark is given, and what it hands back."""
+"""The input and the result of one row of the benchmark."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from loadtest.command import Figure
 
 
-class Pace(NamedTuple):
+class RunLength(NamedTuple):
     quick: bool
 
     def seconds(self, full_s: float) -> float:

@@ -1,4 +1,4 @@
-"""Whether a request gets dearer with ten times the tenants, waiting requests or open streams."""
+"""Whether a request costs more CPU with ten times the tenants, waiting requests or open streams."""
 
 import asyncio
 import itertools
@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from loadtest.bench.overhead import Cost, watch_cost
-from loadtest.bench.row import Pace, Result, at_most
-from loadtest.load import crowd
+from loadtest.bench.row import Result, RunLength, at_most
+from loadtest.load import caller_pool
 from loadtest.questions import Workload, chat, embedding, endless, unique_text
 from loadtest.rig import Rig
 from loadtest.simulated.behaviour import Behaviour
@@ -61,7 +61,7 @@ async def _cost(rig: Rig, load: Load, through_redis: bool, duration_s: float) ->
     upstream = await rig.simulated(load.behaviour)
     redis = await rig.redis() if through_redis else None
     servers = [await rig.gateway(upstream, redis, **load.settings), *filter(None, [redis])]
-    async with crowd([servers[0].port], load.workload, load.callers, load.ramp_s) as callers:
+    async with caller_pool([servers[0].port], load.workload, load.callers, load.ramp_s) as callers:
         await asyncio.sleep(load.ramp_s + 0.5)
         # While the queue still grows, CPU goes to requests that no answer is counted for.
         turned_over = len(callers.samples) + load.callers
@@ -78,13 +78,13 @@ def _parts_us(cost: Cost) -> str:
     return " + ".join(f"{part_us:.0f}" for part_us in cost.cpu_us)
 
 
-async def scale(rig: Rig, pace: Pace) -> Result:
+async def scale(rig: Rig, length: RunLength) -> Result:
     """CPU per request at ten times the size, as gateway + Redis; simulated upstream"""
-    figures, duration_s = [], max(1.5, pace.seconds(2))
+    figures, duration_s = [], max(1.5, length.seconds(2))
     for (name, (load, size)), through_redis in itertools.product(DIMENSIONS.items(), (False, True)):
         pairs = [
             [await _cost(rig, load(each), through_redis, duration_s) for each in (size // 10, size)]
-            for _ in pace.rounds(3)
+            for _ in length.rounds(3)
         ]
         pairs.sort(key=lambda pair: pair[1].total_us / pair[0].total_us)
         small, large = pairs[len(pairs) // 2]

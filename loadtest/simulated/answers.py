@@ -30,9 +30,9 @@ def _pack(values: list[float]) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _shared_values(dimensions: int) -> tuple[list[float], str, bytes]:
-    chance = random.Random(0)
+    rng = random.Random(0)
     # Nine decimals make a float reply about as long as a real one.
-    values = [round(chance.gauss(0, 0.025), 9) for _ in range(dimensions - OWN_VALUES)]
+    values = [round(rng.gauss(0, 0.025), 9) for _ in range(dimensions - OWN_VALUES)]
     return values, _pack(values), orjson.dumps(values)[1:]
 
 

@@ -1,4 +1,4 @@
-"""The knobs of the simulated upstream. With none set it answers at once and never fails."""
+"""The options of the simulated upstream. With none set it answers at once and never fails."""
 
 from dataclasses import dataclass
 
@@ -24,4 +24,4 @@ class Behaviour:
     reset_share: float = 0.0
 
     # Remember every item, to count repeats, tokens by label and who met a fault.
-    itemise: bool = False
+    track_items: bool = False

@@ -1,4 +1,4 @@
-"""What the simulated upstream was asked, as the provider's side of the story."""
+"""The calls, items and tokens that the simulated upstream has received."""
 
 from collections import Counter
 
@@ -16,13 +16,13 @@ class Ledger:
         self._accepted: set[str] = set()
         self._labels: set[str] = set()
 
-    def fail(self, work: Work, fault: str, itemise: bool) -> None:
+    def fail(self, work: Work, fault: str, track_items: bool) -> None:
         self.counts["calls"] += 1
         self.counts[fault] += 1
-        if itemise and len(self.faulted) < MAX_ITEMS:
+        if track_items and len(self.faulted) < MAX_ITEMS:
             self.faulted.update(work.items)
 
-    def accept(self, work: Work, itemise: bool) -> None:
+    def accept(self, work: Work, track_items: bool) -> None:
         counts = self.counts
         counts["calls"] += 1
         counts["items"] += len(work.items)
@@ -31,10 +31,10 @@ class Ledger:
         counts["output_tokens"] += work.output_tokens
         if work.garbled:
             counts["garbled"] += 1
-        if itemise and len(self._accepted) < MAX_ITEMS:
-            self._itemise(work.items)
+        if track_items and len(self._accepted) < MAX_ITEMS:
+            self._track_items(work.items)
 
-    def _itemise(self, items: list[str]) -> None:
+    def _track_items(self, items: list[str]) -> None:
         repeats = len(self._accepted.intersection(items))
         self._accepted.update(items)
         self.counts["repeated_items"] += repeats

@@ -52,7 +52,7 @@ def embed(request: dict[str, Any]) -> Work:
 class ChatModel:
     def __init__(self) -> None:
         self._cached_prompts: set[str] = set()
-        self._chance = random.Random(1)
+        self._rng = random.Random(1)
 
     def complete(self, request: dict[str, Any], behaviour: Behaviour) -> Work:
         texts = [_text_of(message) for message in request["messages"]]
@@ -61,7 +61,7 @@ class ChatModel:
             list(composite.values()) or texts[-1:],
             sum(map(count_tokens, texts)),
             cached_tokens=self._cached_tokens(texts[0]) if len(texts) > 1 else 0,
-            garbled=bool(composite) and self._chance.random() < behaviour.garbled_share,
+            garbled=bool(composite) and self._rng.random() < behaviour.garbled_share,
         )
         written = [answers.completion(item, behaviour.answer_words) for item in work.items]
         if work.garbled:

@@ -76,8 +76,8 @@ class Upstream:
         self.exchanges: set[Exchange] = set()
         self._ledger = Ledger()
         self._chat = ChatModel()
-        self._chance = random.Random(1)
-        self._turn = asyncio.Lock()
+        self._rng = random.Random(1)
+        self._one_at_a_time = asyncio.Lock()
         self._behave(behaviour)
 
     def _behave(self, behaviour: Behaviour) -> None:
@@ -117,23 +117,23 @@ class Upstream:
         admitted = self._window is None or self._window.admit(now_s)
         headers = self._window.headers(now_s) if self._window else b""
         if fault := self._draw_fault() if admitted else "refused":
-            self._ledger.fail(work, fault, behaviour.itemise)
+            self._ledger.fail(work, fault, behaviour.track_items)
             self._fail(exchange, fault, headers)
             return
-        self._ledger.accept(work, behaviour.itemise)
-        reading_ms = (
+        self._ledger.accept(work, behaviour.track_items)
+        prefill_ms = (
             behaviour.call_ms
             + behaviour.item_ms * len(work.items)
             + behaviour.prefill_ms_per_token * (work.prompt_tokens - work.cached_tokens)
         )
-        if reading_ms or behaviour.decode_ms_per_token or work.events:
+        if prefill_ms or behaviour.decode_ms_per_token or work.events:
             exchange.items = work.items
-            exchange.task = asyncio.create_task(self._work(exchange, work, reading_ms, headers))
+            exchange.task = asyncio.create_task(self._work(exchange, work, prefill_ms, headers))
         else:
             exchange.respond(200, work.body, headers)
 
     def _draw_fault(self) -> str | None:
-        behaviour, draw = self._behaviour, self._chance.random()
+        behaviour, draw = self._behaviour, self._rng.random()
         for fault, share in (
             ("refused", behaviour.refused_share),
             ("errors", behaviour.error_share),
@@ -149,21 +149,21 @@ class Upstream:
             body = error_body("Rate limit reached for requests", "requests", "rate_limit_exceeded")
             exchange.respond(429, body, headers + b"Retry-After: 1\r\n")
         elif fault == "errors":
-            status = self._chance.choice((500, 502, 503))
+            status = self._rng.choice((500, 502, 503))
             exchange.respond(status, error_body("Simulated failure", "server_error"), headers)
         else:
             exchange.reset()
 
     async def _work(
-        self, exchange: Exchange, work: Work, reading_ms: float, headers: bytes
+        self, exchange: Exchange, work: Work, prefill_ms: float, headers: bytes
     ) -> None:
         token_s = self._behaviour.decode_ms_per_token / 1000
-        async with self._turn if self._behaviour.one_at_a_time else nullcontext():
+        async with self._one_at_a_time if self._behaviour.one_at_a_time else nullcontext():
             if not work.events:
-                await asyncio.sleep(reading_ms / 1000 + token_s * work.output_tokens)
+                await asyncio.sleep(prefill_ms / 1000 + token_s * work.output_tokens)
                 exchange.respond(200, work.body, headers)
                 return
-            await asyncio.sleep(reading_ms / 1000)
+            await asyncio.sleep(prefill_ms / 1000)
             exchange.transport.write(_STREAM_HEAD % headers)
             *tokens, ending = work.events
             for event in tokens:

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from loadtest.client import Client, ReplyParser, fetch
+from loadtest.client import Client, ResponseParser, fetch
 from loadtest.load import Outcome, RunError, ask, closed_loop, open_loop
 from loadtest.questions import chat, embedding, endless
 from loadtest.rig import Rig
@@ -58,19 +58,19 @@ async def test_a_stream_without_its_end_is_not_an_answer(rig):
 
 async def test_each_fault_is_seen_and_remembered(rig):
     upstream = await rig.simulated()
-    for knobs, timeout_s, expected in (
+    for options, timeout_s, expected in (
         ({"refused_share": 1}, 10, Outcome.ERROR),
         ({"error_share": 1}, 10, Outcome.ERROR),
         ({"reset_share": 1}, 10, Outcome.BROKEN),
         ({"call_ms": 60_000}, 0.05, Outcome.HUNG),
     ):
-        await upstream.behave(Behaviour(itemise=True, **knobs))
-        assert await outcome_of(upstream, embedding(*knobs), timeout_s) is expected
+        await upstream.behave(Behaviour(track_items=True, **options))
+        assert await outcome_of(upstream, embedding(*options), timeout_s) is expected
     assert await upstream.faulted_texts() == {"refused_share", "error_share", "reset_share"}
 
 
 async def test_repeated_work_is_counted(rig):
-    upstream = await rig.simulated(Behaviour(itemise=True))
+    upstream = await rig.simulated(Behaviour(track_items=True))
     for text in ("a 1", "a 2", "a 1"):
         await outcome_of(upstream, embedding(text))
     counts = await upstream.counts()
@@ -118,7 +118,7 @@ async def test_open_loop_latency_counts_from_when_a_request_was_due(rig):
 
 def test_a_chunked_reply_reads_the_same_byte_by_byte():
     raw = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\n\r\n\r\n1\r\nb\r\n0\r\n\r\n"
-    parser = ReplyParser()
+    parser = ResponseParser()
     *early, reply = (parser.feed(bytes([byte])) for byte in raw)
     assert not any(early)
     assert (reply.status, reply.body) == (200, b"\r\nb")
