@@ -41,16 +41,26 @@ async def send_load(replica, name):
     modes = set()
     for number in range(4):
         stem = f"{name} {number}"
-        embeddings, _, _, stream = await asyncio.gather(
+        embeddings, _, stream = await asyncio.gather(
             embed_all(replica, inputs(24, stem)),
-            # Both replicas ask for these, so each may meet the other's cache entries.
-            embed_all(replica, inputs(8, "common")),
             chat_all(replica, inputs(4, stem)),
             replica.complete(stem, {"stream": True}),
         )
         assert stream.text == text_for(stem)
         modes |= {reply.mode for reply in embeddings}
     return modes
+
+
+async def send_across(first, second, name):
+    """If the formats are equal, this makes each replica read what the other wrote.
+
+    Under load each fills batches with its own requests, and they might never meet.
+    """
+    texts = inputs(4, name)
+    # Too few to fill a batch, so they wait in Redis together.
+    await embed_all([first, second], texts)
+    # Each text now goes to the replica that does not have it in its own cache.
+    await embed_all([second, first], texts)
 
 
 async def assert_undisturbed(replica):
@@ -83,6 +93,8 @@ async def test_two_releases_share_one_redis(release, http, upstream, redis_serve
             await until(lambda: new.events("redis_joined"))
             for modes in await asyncio.gather(send_load(old, "old"), send_load(new, "new")):
                 assert "native" in modes
+            await send_across(old, new, "old first")
+            await send_across(new, old, "new first")
             await assert_undisturbed(old)
             await assert_undisturbed(new)
 
