@@ -11,7 +11,7 @@ from gateway.errors import GatewayError
 from gateway.pipeline.request import make_route
 from gateway.scheduling.model import Limits
 from gateway.scheduling.redis.link import LinkError
-from gateway.scheduling.redis.session import Session, key_prefix
+from gateway.scheduling.redis.membership import Membership, key_prefix
 from gateway.upstream.client import Client
 
 _TIMEOUT_S = 10
@@ -69,7 +69,7 @@ async def try_connections(settings: Settings, config: Config) -> list[tuple[bool
 
 
 async def _try_redis(address: RedisAddress) -> tuple[bool, str]:
-    session = Session(address, key_prefix("check", ""))
+    session = Membership(address, key_prefix("check", ""))
     try:
         await session.open(Limits(), (), None)
     except (LinkError, TimeoutError) as error:

@@ -1,1 +1,1 @@
-"""When a request leaves, and with whom."""
+"""When a request is sent, and which requests share its call."""

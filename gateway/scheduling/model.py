@@ -41,12 +41,12 @@ class Limits(NamedTuple):
 
 
 class Flow(NamedTuple):
-    """One tenant's requests of one priority, and the terms on which they are served."""
+    """One tenant's requests of one priority, with the tenant's weight and quota."""
 
     # The priority's digit, then the tenant's 16 hex digits.
     id: str
     weight: float = 1
-    # The tenant's quota, as time spent per request and per token.
+    # The tenant's quota, as GCRA emission intervals: the time that a request or a token costs.
     request_ms: float = 0
     token_ms: float = 0
 
@@ -64,15 +64,15 @@ class Tuning(NamedTuple):
 
     size: int
     wait_ms: float
-    # Calls in flight at which unfilled batches, and full ones, are held back.
-    open_calls: int = 0
-    calls: int = 0
+    # Calls in flight at which partial batches, and full ones, are held back.
+    max_partial_calls: int = 0
+    max_calls: int = 0
     # How long after a reply to wait for its callers to come back.
-    regroup_ms: float = 0
-    # How long after the last cut those two caps stop holding: a call may be stuck.
-    patience_ms: float = 0
-    # With fewer calls in flight than this, company is unlikely and is not waited for.
-    quiet_calls: int = 0
+    return_wait_ms: float = 0
+    # How long after the last flush those two caps stop applying, since a call may have stalled.
+    stall_timeout_ms: float = 0
+    # With fewer calls in flight than this, other requests are unlikely and are not waited for.
+    min_busy_calls: int = 0
 
 
 class Rules(NamedTuple):
@@ -84,7 +84,7 @@ class Rules(NamedTuple):
     by_length: bool
     # The credential and model whose pauses and learned pace apply, in hex; "" for none.
     scope: str
-    # Where a merge key starts. After that, each release brings the next.
+    # The group's first tuning. Each release may replace it.
     tuning: Tuning
 
 
@@ -92,27 +92,27 @@ class Rules(NamedTuple):
 class BatchGroup:
     """The requests that may share a call."""
 
-    # The merge key: 32 hex digits.
+    # The batch key: 32 hex digits.
     key: str
     rules: Rules
-    # Seals what goes through Redis. Only those who hold the credential can derive it.
+    # Encrypts what goes through Redis. Only those who hold the credential can derive it.
     secret: bytes = b""
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """A request's place in the queue."""
+    """A request in the queue."""
 
     group: BatchGroup
     flow: Flow
     items: int
     tokens: int
     arrived_ms: float
-    # It does not wait for company.
+    # It does not wait for its batch to fill.
     urgent: bool = False
     # What another replica needs in order to send it. None: only this replica can.
     payload: bytes | None = None
-    # Given by the Redis scheduler.
+    # Assigned by the Redis scheduler.
     id: str = ""
     # Its origin is another replica.
     remote: bool = False
@@ -120,7 +120,7 @@ class Entry:
 
 @dataclass(slots=True, eq=False)
 class Permit:
-    """Leave to make one call. It holds a slot until released, and its members until closed."""
+    """Permission to make one call. It holds a slot until released, and its members until closed."""
 
     id: str
     group: BatchGroup
@@ -128,7 +128,7 @@ class Permit:
     reason: str
     # It is not counted against the slots that every priority may use.
     high: bool
-    # Calls of its scope already in flight, and items of its merge key left waiting.
+    # Calls of its scope already in flight, and items of its group left waiting.
     overlap: int
     backlog: int
     # The spacing that request limits put between calls, and the part of that which was learned.
@@ -197,14 +197,14 @@ class LocalListener(Protocol):
 class Listener(LocalListener, Protocol):
     """What only a scheduler that is shared between replicas has to report."""
 
-    def answered(self, entry: Entry, outcome: Any) -> None:
+    def answered(self, entry: Entry, response: Any) -> None:
         """Another replica led its batch."""
 
     def lost(self, entry: Entry) -> None:
         """The scheduler no longer has it. It may or may not have been sent."""
 
     def left(self, permit_id: str, entry_id: str) -> None:
-        """The caller of a guest has hung up."""
+        """The caller of a remote member has hung up."""
 
 
 class Scheduler(Protocol):
@@ -226,16 +226,16 @@ class Scheduler(Protocol):
         """Its caller has left. Nothing more is reported about it."""
 
     def expire(self, entry: Entry) -> None:
-        """Give it up, unless its batch has been cut."""
+        """Time it out, unless its batch has been flushed."""
 
     def drain(self) -> None:
-        """Stop waiting for company, and lead others' requests only where nobody else can."""
+        """Stop waiting for batches to fill, and lead others' requests only if nobody else can."""
 
     def release(self, permit: Permit, feedback: Feedback = NO_FEEDBACK) -> None:
-        """The call is over. Only the first release of a grant counts."""
+        """The call is over. Only the first release of a permit counts."""
 
-    def answer(self, remote: Entry, outcome: Any) -> None:
-        """Send a guest's outcome, which must survive MessagePack, to its origin."""
+    def answer(self, remote: Entry, response: Any) -> None:
+        """Send a remote member's response to its origin. MessagePack must encode it."""
 
     def close(self, permit: Permit) -> None:
         """Release it, and forget its members: each has been answered or has left."""

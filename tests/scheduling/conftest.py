@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from tests.scheduling.deployments import Cluster, Sentinel, Single
 from tests.scheduling.peers import Site
+from tests.scheduling.redis.deployments import Cluster, Sentinel, Single
 
 
 def _running(deployment):

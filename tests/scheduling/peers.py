@@ -15,8 +15,8 @@ from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.local.scheduler import LocalScheduler
 from gateway.scheduling.model import BatchGroup, Entry, Flow, FlushPolicy, Limits, Rules, Tuning
 from gateway.scheduling.redis.link import LinkError
+from gateway.scheduling.redis.membership import key_prefix
 from gateway.scheduling.redis.scheduler import RedisScheduler
-from gateway.scheduling.redis.session import key_prefix
 from tests.support.waiting import until
 
 HIGH, NORMAL, LOW = 0, 1, 2
@@ -31,8 +31,8 @@ def digest(name, size):
     return hashlib.blake2b(name.encode(), digest_size=size).hexdigest()
 
 
-def flow(tenant="a", priority=NORMAL, **terms):
-    return Flow(f"{priority}{tenant.encode().hex():0<16}", **terms)
+def flow(tenant="a", priority=NORMAL, **sender):
+    return Flow(f"{priority}{tenant.encode().hex():0<16}", **sender)
 
 
 def group(
@@ -46,7 +46,7 @@ def group(
     scope="",
     **tuning,
 ):
-    """A new merge key. By default its requests go one by one, at once."""
+    """A new batch key. By default its requests go one by one, at once."""
     scope = scope and digest(scope, 8)
     rules = Rules(
         size, tokens, base_tokens, flush, by_length, scope, Tuning(size, wait_ms, **tuning)
@@ -54,10 +54,10 @@ def group(
     return BatchGroup(digest(str(next(_serial)), 16), rules, SECRET)
 
 
-def entry(key, terms=None, *, items=1, tokens=1, arrived_ms=None, urgent=False, shared=True):
+def entry(key, sender=None, *, items=1, tokens=1, arrived_ms=None, urgent=False, shared=True):
     payload = f"private prompt {next(_serial)}".encode() if shared else None
     arrived_ms = now_ms() if arrived_ms is None else arrived_ms
-    return Entry(key, terms or flow(), items, tokens, arrived_ms, urgent, payload)
+    return Entry(key, sender or flow(), items, tokens, arrived_ms, urgent, payload)
 
 
 def answer_to(member):
@@ -85,8 +85,8 @@ class Peer:
         self.quota_waits[member] = quota_wait
         self.expiries.append(member)
 
-    def answered(self, member, outcome):
-        self.answers.append((member, outcome))
+    def answered(self, member, response):
+        self.answers.append((member, response))
 
     def lost(self, member):
         self.losses.append(member)
@@ -104,7 +104,7 @@ class Peer:
         return [self.submit(*arguments, **details) for _ in range(count)]
 
     async def settle(self):
-        """Returns once the scheduler has acted on all that it was told."""
+        """Returns once the scheduler has acted on every call made to it."""
         await asyncio.sleep(0)
         await until(self._has_stepped)
 
@@ -124,13 +124,13 @@ class Peer:
         await self.settle()
         return not self.unseen
 
-    async def occupy(self, terms=None):
+    async def occupy(self, sender=None):
         """Take a slot, so that a backlog can build up behind it."""
-        self.submit(group(), terms or flow("occupier"))
+        self.submit(group(), sender or flow("occupier"))
         return await self.next()
 
     async def serve(self, count, feedback=None):
-        """The next grants, each finished before the one after is looked at."""
+        """The next permits, each finished before the one after is looked at."""
         served = []
         for _ in range(count):
             served.append(permit := await self.next())

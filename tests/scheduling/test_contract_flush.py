@@ -1,4 +1,4 @@
-"""The contract, for every scheduler: when a batch is cut, and what is in it."""
+"""The contract, for every scheduler: when a batch is flushed, and what is in it."""
 
 import pytest
 
@@ -51,14 +51,14 @@ async def test_a_high_request_goes_at_once_and_takes_the_others_along(site):
     assert (permit.members, permit.reason, permit.high) == ([high, waiting], "priority", True)
 
 
-async def test_merge_keys_never_mix(site):
+async def test_batch_keys_never_mix(site):
     peer, one, other = await site.join(), group(2, NEVER_MS), group(2, NEVER_MS)
     members = [peer.submit(key) for key in (one, other, one, other)]
     batches = {permit.group: permit.members for permit in await peer.serve(2)}
     assert batches == {one: members[::2], other: members[1::2]}
 
 
-async def test_leftovers_wait_for_their_own_company(site):
+async def test_leftovers_wait_for_their_own_batch_to_fill(site):
     peer, key = await site.join(), group(3, NEVER_MS)
     members = peer.submit_many(7, key)
     assert [permit.members for permit in await peer.serve(2)] == [members[:3], members[3:6]]
@@ -76,7 +76,7 @@ async def test_a_request_over_the_caps_goes_alone(site):
 async def test_a_lone_caller_never_waits(site):
     peer, key = (
         await site.join(),
-        group(10, NEVER_MS, flush=FlushPolicy.ADAPTIVE, regroup_ms=NEVER_MS),
+        group(10, NEVER_MS, flush=FlushPolicy.ADAPTIVE, return_wait_ms=NEVER_MS),
     )
     for _ in range(3):
         member = peer.submit(key)
@@ -97,7 +97,7 @@ async def test_requests_gather_behind_a_call_in_flight(site):
 async def test_callers_just_answered_are_waited_for(site):
     peer, key = (
         await site.join(),
-        group(10, NEVER_MS, flush=FlushPolicy.ADAPTIVE, regroup_ms=NEVER_MS),
+        group(10, NEVER_MS, flush=FlushPolicy.ADAPTIVE, return_wait_ms=NEVER_MS),
     )
     peer.submit_many(3, key)
     await peer.serve(1, lambda _: Feedback(answered=3))
@@ -114,7 +114,7 @@ async def test_a_release_brings_the_next_tuning(site):
     assert [len(permit.members) for permit in permits] == [4, 2, 2]
 
 
-async def test_a_batch_is_cut_only_when_a_slot_is_free(site):
+async def test_a_batch_is_flushed_only_when_a_slot_is_free(site):
     peer, key = await site.join(slots=1), group(10)
     running, members = await peer.occupy(), []
     for _ in range(4):
@@ -166,7 +166,7 @@ async def test_long_answers_merge_when_a_request_limit_holds_them_up(site):
         ([10, 90, 11, 91], [[10, 11], [90, 91]]),
         ([90, 10, 91, 11], [[90, 91], [10, 11]]),
         ([10, 14, 11, 13], [[10, 14], [11, 13]]),
-        # Those passed over go next, however well later ones would fit.
+        # Those skipped go next, however well later ones would fit.
         ([10, 90, 11, 12, 91, 13], [[10, 11], [90, 12], [91, 13]]),
     ],
 )
@@ -178,7 +178,7 @@ async def test_similar_lengths_go_together_at_a_cost_of_one_batch(site, lengths,
     assert [[member.tokens for member in permit.members] for permit in permits] == batches
 
 
-async def test_an_urgent_request_is_not_passed_over_for_its_length(site):
+async def test_an_urgent_request_is_not_skipped_for_its_length(site):
     peer, key = await site.join(), group(2, by_length=True)
     members = [peer.submit(key, tokens=n, urgent=n == 90) for n in (10, 90, 11, 91)]
     assert (await peer.next()).members == members[:2]
@@ -186,21 +186,21 @@ async def test_an_urgent_request_is_not_passed_over_for_its_length(site):
 
 async def test_withdrawn_requests_are_never_sent_or_counted(site):
     peer, key = await site.join(), group(3, NEVER_MS)
-    head, kept = peer.submit_many(2, key)
+    head, staying = peer.submit_many(2, key)
     await peer.settle()
     peer.scheduler.withdraw(head)
     peer.scheduler.withdraw(peer.submit(key, urgent=True))
     second = peer.submit(key)
     assert await peer.has_nothing()
     third = peer.submit(key)
-    assert (await peer.next()).members == [kept, second, third]
+    assert (await peer.next()).members == [staying, second, third]
     assert not peer.expiries
 
 
 async def test_expiry_is_reported_once_and_only_for_those_waiting(site):
     peer, key = await site.join(slots=1), group(10)
     running = await peer.occupy()
-    late, gone, kept = peer.submit_many(3, key)
+    late, gone, staying = peer.submit_many(3, key)
     await peer.settle()
     fresh = peer.submit(key)
     for member in (late, late, gone, fresh, running.members[0]):
@@ -209,10 +209,10 @@ async def test_expiry_is_reported_once_and_only_for_those_waiting(site):
     await until(lambda: fresh in peer.expiries)
     peer.finish(running)
     permit = await peer.next()
-    assert (peer.expiries, permit.members, permit.backlog) == ([late, fresh], [kept], 0)
+    assert (peer.expiries, permit.members, permit.backlog) == ([late, fresh], [staying], 0)
 
 
-async def test_draining_ends_the_wait_for_company_but_not_for_a_slot(site):
+async def test_draining_ends_the_wait_for_other_requests_but_not_for_a_slot(site):
     peer, key = await site.join(slots=1), group(10, NEVER_MS)
     members = peer.submit_many(2, key)
     await peer.settle()
@@ -238,5 +238,5 @@ async def test_idle_state_is_forgotten_and_busy_state_is_not(site):
         return await site.remembered() == 2
 
     await until(only_its_group_and_tenant_remain)
-    company = peer.submit(key, flow("a"))
-    assert set((await peer.next()).members) == {waiting, company}
+    partner = peer.submit(key, flow("a"))
+    assert set((await peer.next()).members) == {waiting, partner}

@@ -29,7 +29,7 @@ async def test_higher_priorities_go_first_and_each_tenant_oldest_first(site):
     assert [permit.members[0] for permit in await peer.serve(4)] == [high, old, young, low]
 
 
-async def test_backlogged_lower_classes_keep_five_percent(site):
+async def test_backlogged_lower_priorities_keep_five_percent(site):
     peer, key = await site.join(slots=1), group()
     for priority in (HIGH, NORMAL, LOW):
         peer.submit_many(60, key, flow("a", priority))
@@ -80,8 +80,8 @@ async def test_a_batch_is_filled_across_tenants_by_weight(site):
 
 async def test_shares_are_settled_on_real_usage(site):
     peer, wordy, honest = await site.join(slots=1), flow("a"), flow("b")
-    for terms in (wordy, honest):
-        peer.submit_many(30, group(), terms, tokens=10)
+    for sender in (wordy, honest):
+        peer.submit_many(30, group(), sender, tokens=10)
     permits = await peer.serve(25, lambda _: Feedback({wordy.id: 40}))
     assert tokens_by_flow(permits) == {wordy: 50, honest: 200}
 
@@ -114,14 +114,14 @@ async def test_a_large_request_borrows_tokens_from_the_future(site):
 @pytest.mark.parametrize("payer", ["upstream", "tenant"])
 async def test_token_debt_follows_real_usage(site, payer):
     peer = await site.join(token_ms=int(payer == "upstream"))
-    key, terms = group(), flow(token_ms=int(payer == "tenant"))
-    peer.submit(key, terms, tokens=NEVER_MS)
-    peer.submit(key, terms)
+    key, sender = group(), flow(token_ms=int(payer == "tenant"))
+    peer.submit(key, sender, tokens=NEVER_MS)
+    peer.submit(key, sender)
     overestimated = await peer.next()
     assert await peer.has_nothing()
-    peer.scheduler.release(overestimated, Feedback({terms.id: 1}))
-    await peer.serve(1, lambda _: Feedback({terms.id: NEVER_MS}))
-    peer.submit(key, terms)
+    peer.scheduler.release(overestimated, Feedback({sender.id: 1}))
+    await peer.serve(1, lambda _: Feedback({sender.id: NEVER_MS}))
+    peer.submit(key, sender)
     assert await peer.has_nothing()
 
 
@@ -213,7 +213,7 @@ async def test_a_debt_is_paid_off_at_the_new_rate_when_a_limit_is_raised(site, p
     assert len(await peer.serve(2)) == 2
 
 
-async def test_far_more_tenants_than_fit_in_a_batch_take_turns_by_priority(site):
+async def test_far_more_tenants_than_fit_in_a_batch_are_served_by_priority(site):
     peer, key, other = await site.join(slots=1), group(4), group(4)
     running = await peer.occupy()
     tenants = [f"t{number}" for number in range(24)]

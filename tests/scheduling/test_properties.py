@@ -10,8 +10,8 @@ import pytest
 
 from gateway.clock import now_ms
 from gateway.scheduling.model import Feedback, FlushPolicy, Pace, Tuning
-from tests.scheduling.deployments import Sentinel
 from tests.scheduling.peers import HIGH, Peer, answer_to, flow, group
+from tests.scheduling.redis.deployments import Sentinel
 from tests.support.waiting import until
 
 SEEDS = range(int(os.environ.get("TEST_SCHEDULER_SEEDS", "6")))
@@ -31,7 +31,7 @@ class Player(Peer):
         self.waiting.pop(member, None)
 
     def _expect(self, holds, what):
-        # Raised here, it would only end the scheduler's session.
+        # Raised here, it would only end the scheduler's membership.
         if not holds:
             self.faults.append(what)
 
@@ -56,68 +56,68 @@ class Player(Peer):
         self._expect(self.waiting.get(member) == "overdue", "expired unasked")
         self._end(member)
 
-    def answered(self, member, outcome):
-        self._expect(outcome == answer_to(member), "another's answer")
+    def answered(self, member, response):
+        self._expect(response == answer_to(member), "another's answer")
         self._end(member)
 
-    def play(self, dice, keys, flows):
-        move = dice.random()
+    def play(self, rng, keys, flows):
+        move = rng.random()
         if move < 0.55:
-            terms, size = dice.choice(flows), (dice.randint(1, 4), dice.randint(1, 60))
-            details = {"items": size[0], "tokens": size[1], "urgent": terms.priority == HIGH}
-            arrived_ms, shared = now_ms() - dice.choice([0, 0, 9]), dice.random() < 0.9
+            sender, size = rng.choice(flows), (rng.randint(1, 4), rng.randint(1, 60))
+            details = {"items": size[0], "tokens": size[1], "urgent": sender.priority == HIGH}
+            arrived_ms, shared = now_ms() - rng.choice([0, 0, 9]), rng.random() < 0.9
             member = self.submit(
-                dice.choice(keys), terms, arrived_ms=arrived_ms, shared=shared, **details
+                rng.choice(keys), sender, arrived_ms=arrived_ms, shared=shared, **details
             )
             self.waiting[member], self.site.sizes[member.payload or member] = "waiting", size
             self.submitted += 1
         elif move < 0.63 and self.waiting:
-            self.scheduler.withdraw(member := dice.choice(list(self.waiting)))
+            self.scheduler.withdraw(member := rng.choice(list(self.waiting)))
             self._end(member)
         elif move < 0.72 and self.waiting:
-            self.waiting[member := dice.choice(list(self.waiting))] = "overdue"
+            self.waiting[member := rng.choice(list(self.waiting))] = "overdue"
             self.scheduler.expire(member)
         elif move < 0.85 and self.running:
-            permit = dice.choice(self.running)
-            self.scheduler.release(permit, feedback(dice, permit))
+            permit = rng.choice(self.running)
+            self.scheduler.release(permit, feedback(rng, permit))
         elif move < 0.997 and self.running:
-            self.finish(self.running.pop(dice.randrange(len(self.running))))
+            self.finish(self.running.pop(rng.randrange(len(self.running))))
         elif move >= 0.997:
             self.scheduler.drain()
 
 
-def feedback(dice, permit):
-    used = {member.flow.id: dice.randint(0, 200) for member in permit.members}
-    tuning = Tuning(dice.randint(1, 9), 2, dice.randint(0, 2), dice.randint(0, 2), 1, 5)
-    pace = Pace(dice.choice([0, 3]), dice.choice([0, 1]), dice.choice([0, 0.01]), True)
-    maybe = [dice.choice([None, value]) for value in (used, tuning, pace)]
+def feedback(rng, permit):
+    used = {member.flow.id: rng.randint(0, 200) for member in permit.members}
+    tuning = Tuning(rng.randint(1, 9), 2, rng.randint(0, 2), rng.randint(0, 2), 1, 5)
+    pace = Pace(rng.choice([0, 3]), rng.choice([0, 1]), rng.choice([0, 0.01]), True)
+    maybe = [rng.choice([None, value]) for value in (used, tuning, pace)]
     return Feedback(maybe[0], len(permit.members), *maybe[1:])
 
 
-def cast(dice):
+def cast(rng):
     keys = [
         group(
-            dice.randint(1, 12),
-            dice.choice([0, 2, 8]),
-            tokens=dice.choice([50, 150, 10**6]),
-            base_tokens=dice.choice([0, 7]),
-            flush=dice.choice(list(FlushPolicy)),
-            by_length=dice.random() < 0.5,
-            scope=dice.choice(["", "one", "two"]),
+            rng.randint(1, 12),
+            rng.choice([0, 2, 8]),
+            tokens=rng.choice([50, 150, 10**6]),
+            base_tokens=rng.choice([0, 7]),
+            flush=rng.choice(list(FlushPolicy)),
+            by_length=rng.random() < 0.5,
+            scope=rng.choice(["", "one", "two"]),
         )
-        for _ in range(dice.randint(1, 4))
+        for _ in range(rng.randint(1, 4))
     ]
     quotas = [{}, {"weight": 3}, {"request_ms": 14}, {"token_ms": 0.25}]
     return keys, [flow(str(n), p, **quota) for n, quota in enumerate(quotas) for p in range(3)]
 
 
-async def play_out(site, dice, goes_on):
+async def play_out(site, rng, goes_on):
     """Plays while `goes_on`, lets everything finish, and checks that each request ended once."""
-    site.sizes, (keys, flows), moves = {}, cast(dice), 0
+    site.sizes, (keys, flows), moves = {}, cast(rng), 0
     while goes_on(moves := moves + 1):
-        dice.choice(site.peers).play(dice, keys, flows)
-        if dice.random() < 0.2:
-            await asyncio.sleep(dice.choice([0, 0.001]))
+        rng.choice(site.peers).play(rng, keys, flows)
+        if rng.random() < 0.2:
+            await asyncio.sleep(rng.choice([0, 0.001]))
 
     def is_over():
         for peer in site.peers:
@@ -140,7 +140,7 @@ async def play_out(site, dice, goes_on):
 async def assert_nothing_is_left(site):
     if not site.url:
         queue = site.peers[0].scheduler.queue
-        assert (queue.cut(now_ms() + 10**6), queue.entries, queue.records) == ([], [], 0)
+        assert (queue.flush(now_ms() + 10**6), queue.entries, queue.records) == ([], [], 0)
         return
     for name in ("entries", "payloads"):
         assert await site.command("HKEYS", name) == [b"~"]
@@ -156,13 +156,13 @@ async def assert_nothing_is_left(site):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("replicas", ["local", 1, 3])
 async def test_each_request_ends_once_within_the_limits(open_site, single, replicas, seed):
-    dice, site = random.Random(seed), open_site(None if replicas == "local" else single)
-    slots = dice.choice([0, 1, 2, 4])
-    limits = {"slots": slots, "reserved": dice.randrange(slots or 1)}
-    limits |= {"call_ms": dice.choice([0, 1]), "token_ms": dice.choice([0, 0.05])}
+    rng, site = random.Random(seed), open_site(None if replicas == "local" else single)
+    slots = rng.choice([0, 1, 2, 4])
+    limits = {"slots": slots, "reserved": rng.randrange(slots or 1)}
+    limits |= {"call_ms": rng.choice([0, 1]), "token_ms": rng.choice([0, 0.05])}
     for _ in range(3 if replicas == 3 else 1):
         await site.join(kind=Player, **limits)
-    await play_out(site, dice, lambda moves: moves < 500)
+    await play_out(site, rng, lambda moves: moves < 500)
     await assert_nothing_is_left(site)
 
 
@@ -183,26 +183,26 @@ async def test_each_request_ends_once_across_a_failover(deploy, open_site):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_both_schedulers_cut_the_same_batches(open_site, single, seed):
+async def test_both_schedulers_flush_the_same_batches(open_site, single, seed):
     async def batches(site):
-        dice, peer = random.Random(seed), await site.join(slots=1)
+        rng, peer = random.Random(seed), await site.join(slots=1)
         keys = [
-            group(dice.randint(2, 40), tokens=9000, base_tokens=base, by_length=bool(base))
+            group(rng.randint(2, 40), tokens=9000, base_tokens=base, by_length=bool(base))
             for base in (0, 101)
         ]
         flows = [flow(t, p, weight=w) for t, w in (("a", 1), ("b", math.e)) for p in range(3)]
         # They break ties differently, so each flow is first served an amount of its own.
-        for terms in flows:
-            peer.submit(group(), terms, tokens=dice.randint(1, 999))
+        for sender in flows:
+            peer.submit(group(), sender, tokens=rng.randint(1, 999))
             await peer.serve(1)
-        began_ms, places, cut = now_ms() - 10**6, {}, []
+        began_ms, places, flushed = now_ms() - 10**6, {}, []
         for place in range(300):
-            details = {"items": dice.randint(1, 3), "tokens": dice.randint(1, 999)}
-            key, terms, arrived_ms = dice.choice(keys), dice.choice(flows), began_ms + place * 1000
-            places[peer.submit(key, terms, arrived_ms=arrived_ms, **details)] = place
+            details = {"items": rng.randint(1, 3), "tokens": rng.randint(1, 999)}
+            key, sender, arrived_ms = rng.choice(keys), rng.choice(flows), began_ms + place * 1000
+            places[peer.submit(key, sender, arrived_ms=arrived_ms, **details)] = place
         while places:
             [permit] = await peer.serve(1, lambda g: Feedback({g.members[0].flow.id: len(places)}))
-            cut.append(([places.pop(member) for member in permit.members], permit.reason))
-        return cut
+            flushed.append(([places.pop(member) for member in permit.members], permit.reason))
+        return flushed
 
     assert await batches(open_site(single)) == await batches(open_site())

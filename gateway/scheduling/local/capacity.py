@@ -1,4 +1,4 @@
-"""What one upstream may be sent just now: its slots, and the clocks of its two rate limits."""
+"""What one upstream may be sent just now: its slots, and its two GCRA rate limits."""
 
 import math
 
@@ -11,7 +11,7 @@ class Capacity:
         self._replicas = replicas
         self.limits = self._share_of(limits)
         self._call_at_ms, self._token_at_ms = first_call_ms, PAST
-        self._in_flight = self._general_in_flight = 0
+        self._in_flight = self._unreserved_in_flight = 0
 
     def set_limits(self, limits: Limits, now_ms: float) -> None:
         old, new = self.limits, self._share_of(limits)
@@ -31,18 +31,18 @@ class Capacity:
             return math.inf
         return max(self._call_at_ms, self._token_at_ms)
 
-    def classes(self) -> int:
+    def open_priorities(self) -> int:
         """How many priorities, from the top, may take a free slot."""
         slots, reserved = self.limits[:2]
-        return 1 if reserved and self._general_in_flight >= slots - reserved else len(Priority)
+        return 1 if reserved and self._unreserved_in_flight >= slots - reserved else len(Priority)
 
     def hold(self, *, high: bool) -> None:
         self._in_flight += 1
-        self._general_in_flight += not high
+        self._unreserved_in_flight += not high
 
     def free(self, *, high: bool) -> None:
         self._in_flight -= 1
-        self._general_in_flight -= not high
+        self._unreserved_in_flight -= not high
 
     def spend_call(self, now_ms: float) -> None:
         self._call_at_ms = spend(self._call_at_ms, self.limits.call_ms, now_ms, CALL_SLACK_MS)

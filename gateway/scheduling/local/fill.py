@@ -1,4 +1,4 @@
-"""Choosing a batch's members from the lanes of one merge key. lua/fill.lua does the same."""
+"""Choosing a batch's members from the lanes of one batch group. lua/fill.lua does the same."""
 
 import heapq
 from collections.abc import Iterator
@@ -19,18 +19,18 @@ class BatchBudget(NamedTuple):
 def fair_order(
     group: GroupState, lead: FlowState, *, only_high: bool, now_ms: float, replicas: int
 ) -> Iterator[Entry]:
-    """The lead's oldest request, then the others by priority and weighted tokens, within quotas."""
-    terms = lead.tenant.terms
-    if len(group.lanes) == 1 and not (terms.request_ms or terms.token_ms):
+    """The lead's oldest request, then the others by priority and virtual time, within quotas."""
+    policy = lead.tenant.policy
+    if len(group.lanes) == 1 and not (policy.request_ms or policy.token_ms):
         yield from group.lanes[lead]
         return
-    # The lead's priority comes first: that is how a starved class gets its share.
+    # The lead's priority comes first: that is how a starved priority gets its share.
     lanes = [
         (
             -1 if flow.priority == lead.priority else flow.priority,
-            PAST if flow is lead else flow.served,
+            PAST if flow is lead else flow.virtual_time,
             place,
-            flow.served,
+            flow.virtual_time,
             flow,
             iter(lane),
         )
@@ -40,10 +40,10 @@ def fair_order(
     heapq.heapify(lanes)
     clocks: dict[TenantState, tuple[float, float]] = {}
     while lanes:
-        rank, _, place, served, flow, lane = lanes[0]
+        rank, _, place, virtual_time, flow, lane = lanes[0]
         tenant, entry = flow.tenant, next(lane, None)
-        terms = tenant.terms
-        if entry and (terms.request_ms or terms.token_ms):
+        policy = tenant.policy
+        if entry and (policy.request_ms or policy.token_ms):
             before = clocks.get(tenant) or (tenant.request_at_ms, tenant.token_at_ms)
             if max(before) > now_ms:
                 entry = None
@@ -53,14 +53,14 @@ def fair_order(
             heapq.heappop(lanes)
             continue
         yield entry
-        served += entry.tokens / terms.weight
-        heapq.heapreplace(lanes, (rank, served, place, served, flow, lane))
+        virtual_time += entry.tokens / policy.weight
+        heapq.heapreplace(lanes, (rank, virtual_time, place, virtual_time, flow, lane))
 
 
-def fitting(entries: Iterator[Entry] | list[Entry], room: BatchBudget) -> list[Entry]:
+def fitting(entries: Iterator[Entry] | list[Entry], budget: BatchBudget) -> list[Entry]:
     """As many from the front as fit, and at least one."""
     taken: list[Entry] = []
-    items, tokens = room
+    items, tokens = budget
     for entry in entries:
         items -= entry.items
         tokens -= entry.tokens
@@ -70,7 +70,7 @@ def fitting(entries: Iterator[Entry] | list[Entry], room: BatchBudget) -> list[E
     return taken
 
 
-def by_length(window: list[Entry], room: BatchBudget) -> list[Entry] | None:
+def by_length(window: list[Entry], budget: BatchBudget) -> list[Entry] | None:
     """Of the next two batches, the short or the long requests: whichever include the first.
 
     None if that gains nothing, or would delay anyone by more than one batch.
@@ -81,9 +81,9 @@ def by_length(window: list[Entry], room: BatchBudget) -> list[Entry] | None:
     ordered = sorted(window, key=_length)
     if _length(ordered[-1]) < _LENGTH_SPREAD * _length(ordered[0]):
         return None
-    short = fitting(ordered, room)
+    short = fitting(ordered, budget)
     long = ordered[len(short) :]
-    if not long or len(fitting(long, room)) < len(long):
+    if not long or len(fitting(long, budget)) < len(long):
         return None
     return short if first in short else long
 

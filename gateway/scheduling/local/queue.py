@@ -1,8 +1,13 @@
 """One upstream's queue, in memory and without I/O. Time is an argument.
 
-A merge key that is due is *open*: each of its lanes is listed under its flow, and flows with a
-listed lane are ranked by weighted tokens. A cut takes the first flow's oldest listed lane. A key
-that turns out not to be due any more is closed on the spot, with a timer to look at it again.
+The order is strict priority, with a minimum share for the lower ones, and within a priority
+virtual-time fair queueing: a flow's virtual time advances by the tokens that it is served, divided
+by its weight, and the flow with the lowest goes next.
+
+A *lane* is one flow's requests in one batch group, oldest first. A group that is due is *open*:
+its lanes are listed under their flows, and the flows with a listed lane are ranked by virtual time.
+The first flow's oldest listed lane leads the next batch. A group that turns out not to be due any
+more is closed, with a timer to look at it again.
 """
 
 import math
@@ -33,8 +38,8 @@ from gateway.scheduling.model import (
     QuotaWait,
 )
 
-# A class that has been passed over this often goes next, which keeps it above 5% of dispatches.
-_MOST_PASSES = 16
+# A priority that has been skipped this often goes next, which keeps it above 5% of dispatches.
+_MAX_SKIPS = 16
 # Long answers merge when a request limit would take longer than this to clear the queue.
 _PACED_BACKLOG_MS = 1000
 
@@ -60,9 +65,9 @@ class Queue:
         self._scopes: dict[str, ScopeState] = {}
         self._leases: dict[str, _Lease] = {}
         self._ready: list[Ranking[FlowState]] = [Ranking() for _ in Priority]
-        # Where a returning flow starts, so that idling earns nothing.
-        self._floor = [0.0 for _ in Priority]
-        self._passes = [0 for _ in Priority]
+        # Each priority's virtual time. A returning flow starts there, so idling earns nothing.
+        self._virtual_clock = [0.0 for _ in Priority]
+        self._skips = [0 for _ in Priority]
         self._timers: Ranking[GroupState | TenantState] = Ranking()
         self._changed: dict[GroupState, None] = {}
         self._swept_ms = PAST
@@ -86,12 +91,12 @@ class Queue:
             group = self._groups[entry.group.key] = GroupState(rules, rules.tuning)
         flow = self._flows.get(entry.flow.id) or self._new_flow(entry.flow)
         group.rules, tenant = rules, flow.tenant
-        if tenant.terms != entry.flow:
-            tenant.set_terms(entry.flow, now_ms)
+        if tenant.policy != entry.flow:
+            tenant.set_policy(entry.flow, now_ms)
             if tenant.blocked:
                 self._timers.set(tenant, tenant.free_at_ms)
         if not flow.waiting:
-            self._level(flow)
+            self._catch_up(flow)
         self._entries[entry] = group, flow
         flow.waiting += 1
         group.items += entry.items
@@ -105,7 +110,7 @@ class Queue:
         if lane is None:
             lane = group.lanes[flow] = deque()
         if lane and lane[-1].arrived_ms > entry.arrived_ms:
-            # It has been here before, and keeps its place.
+            # A requeued request keeps its place.
             place = next(i for i, other in enumerate(lane) if other.arrived_ms > entry.arrived_ms)
             lane.insert(place, entry)
         else:
@@ -128,8 +133,8 @@ class Queue:
         tenant = self._tenants.get(flow.tenant)
         return tenant.quota_wait(now_ms) if tenant else None
 
-    def hurry(self) -> None:
-        """Nothing that is waiting waits for company any longer."""
+    def drain(self) -> None:
+        """Nothing that is waiting waits for its batch to fill any longer."""
         for entry, (group, _) in self._entries.items():
             group.urgent += not entry.urgent
             entry.urgent = True
@@ -150,14 +155,14 @@ class Queue:
             extra = feedback.used.get(flow.id, estimate) - estimate if feedback.used else 0
             excess += extra
             flow.in_flight -= 1
-            flow.pending = flow.pending - estimate / weight if flow.in_flight else 0
+            flow.unsettled = flow.unsettled - estimate / weight if flow.in_flight else 0
             self._settle(flow, extra, weight, now_ms)
-        for terms, tokens in feedback.debits:
-            flow = self._flows.get(terms.id) or self._new_flow(terms)
+        for policy, tokens in feedback.debits:
+            flow = self._flows.get(policy.id) or self._new_flow(policy)
             # Otherwise an idle flow's catching up would erase the debit.
             if not flow.waiting:
-                self._level(flow)
-            self._settle(flow, tokens, flow.tenant.terms.weight, now_ms)
+                self._catch_up(flow)
+            self._settle(flow, tokens, flow.tenant.policy.weight, now_ms)
         self._capacity.spend_tokens(excess, now_ms)
         if scope := lease.scope:
             scope.in_flight -= 1
@@ -171,7 +176,7 @@ class Queue:
             group.expect(feedback.answered, now_ms)
             self._changed[group] = None
 
-    def cut(self, now_ms: float) -> list[Permit]:
+    def flush(self, now_ms: float) -> list[Permit]:
         """Every batch that may go now."""
         while self._timers and self._timers.first()[0] <= now_ms:
             woken = self._timers.first()[1]
@@ -188,35 +193,37 @@ class Queue:
         self._changed.clear()
         permits = []
         while self._capacity.free_at_ms() <= now_ms and (picked := self._pick(now_ms)):
-            permits.append(self._cut(*picked, now_ms))
+            permits.append(self._dispatch(*picked, now_ms))
         if now_ms - self._swept_ms > IDLE_MS / 2:
             self._forget(now_ms)
         return permits
 
     def wake_at_ms(self) -> float:
-        """When `cut` should be called next, if nothing is added or released before."""
+        """When `flush` should be called next, if nothing is added or released before."""
         wake_ms = self._swept_ms + IDLE_MS if self.records else math.inf
         if self._timers:
             wake_ms = min(wake_ms, self._timers.first()[0])
-        if any(self._ready[: self._capacity.classes()]):
+        if any(self._ready[: self._capacity.open_priorities()]):
             wake_ms = min(wake_ms, self._capacity.free_at_ms())
         return wake_ms
 
-    def _new_flow(self, terms: Flow) -> FlowState:
-        tenant = self._tenants.setdefault(terms.tenant, TenantState(terms))
-        flow = FlowState(terms.id, tenant, terms.priority)
-        self._flows[terms.id] = tenant.flows[terms.priority] = flow
+    def _new_flow(self, policy: Flow) -> FlowState:
+        tenant = self._tenants.setdefault(policy.tenant, TenantState(policy))
+        flow = FlowState(policy.id, tenant, policy.priority)
+        self._flows[policy.id] = tenant.flows[policy.priority] = flow
         return flow
 
-    def _level(self, flow: FlowState) -> None:
-        flow.served = max(flow.served, self._floor[flow.priority] + flow.pending)
+    def _catch_up(self, flow: FlowState) -> None:
+        flow.virtual_time = max(
+            flow.virtual_time, self._virtual_clock[flow.priority] + flow.unsettled
+        )
 
     def _rank(self, flow: FlowState) -> None:
         ready = self._ready[flow.priority]
         if flow.heads and not flow.tenant.blocked:
             if flow not in ready:
-                self._level(flow)
-            ready.set(flow, flow.served)
+                self._catch_up(flow)
+            ready.set(flow, flow.virtual_time)
         else:
             ready.discard(flow)
 
@@ -261,15 +268,15 @@ class Queue:
         return None
 
     def _pick(self, now_ms: float) -> tuple[GroupState, FlowState] | None:
-        priorities = range(self._capacity.classes())
+        priorities = range(self._capacity.open_priorities())
         fronts = [front for p in priorities if (front := self._front(p, now_ms))]
         if not fronts:
             return None
-        starved = (front for front in fronts if self._passes[front[1].priority] >= _MOST_PASSES)
+        starved = (front for front in fronts if self._skips[front[1].priority] >= _MAX_SKIPS)
         picked = next(starved, fronts[0])
         for _, flow in fronts:
-            self._passes[flow.priority] += 1
-        self._passes[picked[1].priority] = 0
+            self._skips[flow.priority] += 1
+        self._skips[picked[1].priority] = 0
         return picked
 
     def _members(
@@ -280,25 +287,27 @@ class Queue:
             if len(self._entries) * call_ms <= _PACED_BACKLOG_MS:
                 return [group.lanes[lead][0]], "long"
             reason = "paced"
-        # Riders would make a call slow that a slot was reserved to keep quick.
+        # Lower priorities would slow a call that has a reserved slot in order to be quick.
         only_high = bool(self._capacity.limits.reserved) and lead.priority == Priority.HIGH
         order = fair_order(group, lead, only_high=only_high, now_ms=now_ms, replicas=self._replicas)
-        room = BatchBudget(group.size, rules.max_tokens)
-        owed, group.owes_turn = group.owes_turn, False
-        if not rules.by_length or owed or group.items <= room.items:
-            return fitting(order, room), reason
-        window = fitting(order, BatchBudget(2 * room.items, 2 * room.tokens))
-        similar = by_length(window, room)
-        group.owes_turn = similar is not None
-        return similar or fitting(window, room), reason
+        budget = BatchBudget(group.size, rules.max_tokens)
+        in_order, group.reordered = group.reordered, False
+        if not rules.by_length or in_order or group.items <= budget.items:
+            return fitting(order, budget), reason
+        window = fitting(order, BatchBudget(2 * budget.items, 2 * budget.tokens))
+        similar = by_length(window, budget)
+        group.reordered = similar is not None
+        return similar or fitting(window, budget), reason
 
-    def _cut(self, group: GroupState, lead: FlowState, now_ms: float) -> Permit:
+    def _dispatch(self, group: GroupState, lead: FlowState, now_ms: float) -> Permit:
         rules, limits = group.rules, self._capacity.limits
         scope = self._scopes.setdefault(rules.scope, ScopeState()) if rules.scope else None
         learned_ms = scope.spacing_ms(now_ms) if scope else 0
         call_ms = max(limits.call_ms, learned_ms * self._replicas)
         members, reason = self._members(group, lead, call_ms, now_ms)
-        self._floor[lead.priority] = max(self._floor[lead.priority], lead.served - lead.pending)
+        self._virtual_clock[lead.priority] = max(
+            self._virtual_clock[lead.priority], lead.virtual_time - lead.unsettled
+        )
 
         lease = _Lease(lead.priority == Priority.HIGH, group, scope)
         estimates = {lead: rules.base_tokens}
@@ -306,16 +315,16 @@ class Queue:
             flow = self._take(entry)[1]
             estimates[flow] = estimates.get(flow, 0) + entry.tokens
             tenant = flow.tenant
-            if tenant.terms.request_ms or tenant.terms.token_ms:
+            if tenant.policy.request_ms or tenant.policy.token_ms:
                 clocks = tenant.request_at_ms, tenant.token_at_ms
                 clocks = tenant.after(clocks, entry.tokens, now_ms, self._replicas)
                 tenant.request_at_ms, tenant.token_at_ms = clocks
         lead.tenant.spend_tokens(rules.base_tokens * self._replicas, now_ms)
         for flow, estimate in estimates.items():
-            weight = flow.tenant.terms.weight
+            weight = flow.tenant.policy.weight
             lease.charges[flow] = estimate, weight
-            flow.served += estimate / weight
-            flow.pending += estimate / weight
+            flow.virtual_time += estimate / weight
+            flow.unsettled += estimate / weight
             flow.in_flight += 1
             self._after_taking(group, flow, now_ms)
         # A full batch waits for nobody, so its age can be left out of date.
@@ -341,7 +350,7 @@ class Queue:
             recent_ms=now_ms - scope.recent_since_ms if scope else 0,
         )
         group.in_flight += 1
-        group.cut_at_ms = now_ms
+        group.flushed_at_ms = now_ms
         self._leases[permit.id] = lease
         self._capacity.hold(high=lease.high)
         return permit
@@ -361,12 +370,12 @@ class Queue:
     def _after_taking(self, group: GroupState, flow: FlowState, now_ms: float) -> None:
         group.touched_ms = flow.tenant.touched_ms = now_ms
         if not group.lanes:
-            group.open, group.owes_turn, group.oldest_ms = False, False, math.inf
+            group.open, group.reordered, group.oldest_ms = False, False, math.inf
             self._timers.discard(group)
         self._list(group, flow)
 
     def _settle(self, flow: FlowState, extra: int, weight: float, now_ms: float) -> None:
-        flow.served += extra / weight
+        flow.virtual_time += extra / weight
         tenant = flow.tenant
         tenant.spend_tokens(extra * self._replicas, now_ms)
         tenant.touched_ms = now_ms

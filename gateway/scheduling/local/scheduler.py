@@ -42,12 +42,12 @@ class LocalScheduler:
 
     def set_limits(self, limits: Limits) -> None:
         self.queue.set_limits(limits, now_ms())
-        self._stir()
+        self._wake()
 
     def submit(self, entry: Entry) -> None:
         entry.urgent |= self._draining
         self.queue.add(entry, now_ms())
-        self._stir()
+        self._wake()
 
     def withdraw(self, entry: Entry) -> None:
         self.expiring.pop(entry, None)
@@ -55,33 +55,33 @@ class LocalScheduler:
 
     def expire(self, entry: Entry) -> None:
         self.expiring[entry] = None
-        self._stir()
+        self._wake()
 
     def drain(self) -> None:
         self._draining = True
-        self.queue.hurry()
-        self._stir()
+        self.queue.drain()
+        self._wake()
 
     def release(self, permit: Permit, feedback: Feedback = NO_FEEDBACK) -> None:
         if not permit.released:
             permit.released = True
             self.queue.release(permit, feedback, now_ms())
-            self._stir()
+            self._wake()
 
-    def answer(self, remote: Entry, outcome: Any) -> None:
-        raise ValueError("an in-process queue has no guests")
+    def answer(self, remote: Entry, response: Any) -> None:
+        raise ValueError("an in-process queue has no remote members")
 
     def close(self, permit: Permit) -> None:
         self.release(permit)
 
-    def _stir(self) -> None:
+    def _wake(self) -> None:
         # Not at once: requests that arrived together should be looked at together.
         if self._soon is None:
             self._soon = self._loop.call_soon(self._run)
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._timer, self._timer_ms = None, math.inf
-        self._stir()
+        self._wake()
 
     def _run(self) -> None:
         self._soon, now = None, now_ms()
@@ -91,14 +91,16 @@ class LocalScheduler:
             for entry in expiring
             if self.queue.remove(entry, now)
         ]
-        permits = self.queue.cut(now)
+        permits = self.queue.flush(now)
         wake_ms = self.queue.wake_at_ms()
         if wake_ms < self._timer_ms:
             if self._timer:
                 self._timer.cancel()
             self._timer_ms = wake_ms
             # The loop's timers count whole milliseconds; rounding down would spin.
-            self._timer = self._loop.call_later(math.ceil(max(1, wake_ms - now)) / 1000, self._ring)
+            self._timer = self._loop.call_later(
+                math.ceil(max(1, wake_ms - now)) / 1000, self._on_timer
+            )
         for entry, quota_wait in expired:
             self._listener.expired(entry, quota_wait)
         for permit in permits:

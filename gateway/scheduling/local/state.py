@@ -11,7 +11,7 @@ from gateway.scheduling.local.ranking import Ranking
 from gateway.scheduling.model import Entry, Flow, FlushPolicy, Pace, QuotaWait, Rules, Tuning
 
 PAST = -math.inf
-# Unspent quota is kept for this long, which allows a burst of as much.
+# GCRA's burst tolerance: unspent quota accumulates for this long.
 BURST_MS = 1000
 # Providers refill tokens by the minute, so a learned token limit needs no finer pace than this.
 LEARNED_BURST_MS = 30_000
@@ -20,16 +20,16 @@ CALL_SLACK_MS = 5
 # A guessed spacing is halved after this long. It fades slowly at first, because finding the
 # limit again costs everyone a pause, and then ever faster.
 FADE_MS = 150_000
-MOST_DOUBLINGS = 4
+MAX_DOUBLINGS = 4
 RECENT_MS = 10_000
-# A scope's debt can shrink when another merge key's call is settled, so it is looked at this often.
+# A scope's debt can shrink when another group's call is settled, so it is looked at this often.
 RECHECK_MS = 1000
 IDLE_MS = 2000
 PACE_MEMORY_MS = 30_000
 
 
 def spend(clock_ms: float, cost_ms: float, now_ms: float, burst_ms: float) -> float:
-    """A quota is a clock: spending moves it on, and it allows more once it is not in the future."""
+    """One GCRA update. A limit allows more whenever its clock is not in the future."""
     return max(clock_ms, now_ms - burst_ms) + cost_ms if cost_ms else clock_ms
 
 
@@ -42,11 +42,11 @@ def repriced(clock_ms: float, old_ms: float, new_ms: float, now_ms: float) -> fl
 
 @dataclass(slots=True, eq=False)
 class TenantState:
-    terms: Flow
+    policy: Flow
     flows: dict[int, "FlowState"] = field(default_factory=dict)
     request_at_ms: float = PAST
     token_at_ms: float = PAST
-    # It is out of the running until its quota allows more.
+    # Its flows are unranked until its quota allows more.
     blocked: bool = False
     touched_ms: float = PAST
 
@@ -61,23 +61,23 @@ class TenantState:
         wait_ms = max(0, self.free_at_ms - now_ms)
         return QuotaWait("rpm" if self.request_at_ms >= self.token_at_ms else "tpm", wait_ms)
 
-    def set_terms(self, terms: Flow, now_ms: float) -> None:
-        old, self.terms = self.terms, terms
-        self.request_at_ms = repriced(self.request_at_ms, old.request_ms, terms.request_ms, now_ms)
-        self.token_at_ms = repriced(self.token_at_ms, old.token_ms, terms.token_ms, now_ms)
+    def set_policy(self, policy: Flow, now_ms: float) -> None:
+        old, self.policy = self.policy, policy
+        self.request_at_ms = repriced(self.request_at_ms, old.request_ms, policy.request_ms, now_ms)
+        self.token_at_ms = repriced(self.token_at_ms, old.token_ms, policy.token_ms, now_ms)
 
     def after(
         self, clocks: tuple[float, float], tokens: int, now_ms: float, replicas: int
     ) -> tuple[float, float]:
         """Its two quota clocks after one more request."""
-        request_ms = self.terms.request_ms * replicas
+        request_ms = self.policy.request_ms * replicas
         return (
             spend(clocks[0], request_ms, now_ms, max(0, BURST_MS - request_ms)),
-            spend(clocks[1], tokens * self.terms.token_ms * replicas, now_ms, BURST_MS),
+            spend(clocks[1], tokens * self.policy.token_ms * replicas, now_ms, BURST_MS),
         )
 
     def spend_tokens(self, tokens: int, now_ms: float) -> None:
-        self.token_at_ms = spend(self.token_at_ms, tokens * self.terms.token_ms, now_ms, BURST_MS)
+        self.token_at_ms = spend(self.token_at_ms, tokens * self.policy.token_ms, now_ms, BURST_MS)
 
     def is_idle(self, now_ms: float) -> bool:
         busy = any(flow.waiting or flow.in_flight for flow in self.flows.values())
@@ -89,9 +89,9 @@ class FlowState:
     id: str
     tenant: TenantState
     priority: int
-    # Weighted tokens so far, and how much of that is still an estimate.
-    served: float = 0
-    pending: float = 0
+    # Tokens served divided by weight, and how much of that is still an estimate.
+    virtual_time: float = 0
+    unsettled: float = 0
     waiting: int = 0
     in_flight: int = 0
     # The groups in which it has a lane that may be due, by the age of that lane's head.
@@ -108,7 +108,7 @@ class ScopeState:
     learned_at_ms: float = PAST
     recent_calls: int = 0
     recent_since_ms: float = PAST
-    cut_at_ms: float = PAST
+    flushed_at_ms: float = PAST
     in_flight: int = 0
 
     @property
@@ -132,12 +132,12 @@ class ScopeState:
             self.recent_calls, self.recent_since_ms = 0, now_ms
         self.recent_calls += 1
         self.in_flight += 1
-        self.cut_at_ms = now_ms
+        self.flushed_at_ms = now_ms
 
     def learn(self, pace: Pace, now_ms: float) -> None:
         if pace.call_ms:
             if not self.call_ms:
-                self.call_at_ms = max(self.call_at_ms, self.cut_at_ms + pace.call_ms)
+                self.call_at_ms = max(self.call_at_ms, self.flushed_at_ms + pace.call_ms)
             self.call_ms, self.fades, self.learned_at_ms = pace.call_ms, pace.fades, now_ms
         self.token_ms = pace.token_ms or self.token_ms
         if pace.pause_ms:
@@ -146,7 +146,7 @@ class ScopeState:
 
     def is_idle(self, now_ms: float) -> bool:
         memory_ms = PACE_MEMORY_MS if self.call_ms or self.token_ms else IDLE_MS
-        return not self.in_flight and max(self.cut_at_ms, self.free_at_ms) < now_ms - memory_ms
+        return not self.in_flight and max(self.flushed_at_ms, self.free_at_ms) < now_ms - memory_ms
 
 
 @dataclass(slots=True, eq=False)
@@ -161,12 +161,12 @@ class GroupState:
     # Its lanes are listed in their flows' heads.
     open: bool = False
     in_flight: int = 0
-    cut_at_ms: float = PAST
+    flushed_at_ms: float = PAST
     # Callers just answered who have not come back yet, and until when they are waited for.
     expected: int = 0
-    regroup_until_ms: float = PAST
-    # The last cut passed requests over for their length, so the next takes them in order.
-    owes_turn: bool = False
+    return_until_ms: float = PAST
+    # The last flush skipped requests because of their length, so the next takes them in order.
+    reordered: bool = False
     touched_ms: float = PAST
 
     @property
@@ -178,8 +178,8 @@ class GroupState:
         return self.items >= self.size or self.tokens >= self.rules.max_tokens
 
     @property
-    def is_quiet(self) -> bool:
-        return self.in_flight < max(1, self.tuning.quiet_calls)
+    def is_lightly_loaded(self) -> bool:
+        return self.in_flight < max(1, self.tuning.min_busy_calls)
 
     def due_at_ms(self, now_ms: float) -> float:
         """When the flush rule lets a batch go, if nothing changes before."""
@@ -189,19 +189,19 @@ class GroupState:
         waited_ms = self.oldest_ms + tuning.wait_ms
         if flush is FlushPolicy.FIXED:
             return PAST if self.is_full else waited_ms
-        cap = tuning.calls if self.is_full else tuning.open_calls
+        cap = tuning.max_calls if self.is_full else tuning.max_partial_calls
         if 0 < cap <= self.in_flight:
-            # A call may be stuck. But the more go unanswered, the likelier it is a queue.
-            doublings = min(self.in_flight - cap, MOST_DOUBLINGS)
-            stuck_ms = self.cut_at_ms + tuning.patience_ms * (1 << doublings)
-            return stuck_ms if self.is_full else max(waited_ms, stuck_ms)
+            # A call may have stalled. But the more go unanswered, the likelier they are queued.
+            doublings = min(self.in_flight - cap, MAX_DOUBLINGS)
+            stalled_ms = self.flushed_at_ms + tuning.stall_timeout_ms * (1 << doublings)
+            return stalled_ms if self.is_full else max(waited_ms, stalled_ms)
         if self.is_full:
             return PAST
-        if not self.is_quiet:
+        if not self.is_lightly_loaded:
             return waited_ms
-        if not self.expected or now_ms >= self.regroup_until_ms:
+        if not self.expected or now_ms >= self.return_until_ms:
             return PAST
-        return min(waited_ms, self.regroup_until_ms) if self.in_flight else self.regroup_until_ms
+        return min(waited_ms, self.return_until_ms) if self.in_flight else self.return_until_ms
 
     def reason(self, priority: int, now_ms: float) -> str:
         if self.is_full:
@@ -209,13 +209,13 @@ class GroupState:
         if self.urgent:
             return "hurried" if priority else "priority"
         waited = now_ms >= self.oldest_ms + self.tuning.wait_ms
-        return "waited" if waited or not self.is_quiet else "idle"
+        return "waited" if waited or not self.is_lightly_loaded else "idle"
 
     def expect(self, answered: int, now_ms: float) -> None:
-        if now_ms >= self.regroup_until_ms:
+        if now_ms >= self.return_until_ms:
             self.expected = 0
         self.expected += answered
-        self.regroup_until_ms = now_ms + self.tuning.regroup_ms
+        self.return_until_ms = now_ms + self.tuning.return_wait_ms
 
     def is_idle(self, now_ms: float) -> bool:
         return not self.lanes and not self.in_flight and self.touched_ms < now_ms - IDLE_MS

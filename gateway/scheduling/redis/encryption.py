@@ -1,4 +1,4 @@
-"""Sealing what goes through Redis, with AES-GCM."""
+"""AES-GCM encryption of what goes through Redis."""
 
 import itertools
 import secrets
@@ -13,10 +13,10 @@ _nonces = itertools.count(secrets.randbits(8 * _NONCE_BYTES - 1))
 _cipher = lru_cache(maxsize=256)(AESGCM)
 
 
-def encrypt(secret: bytes, plain: bytes, label: bytes) -> bytes:
+def encrypt(secret: bytes, plaintext: bytes, label: bytes) -> bytes:
     """`label` says what it is and whose, so that it cannot be passed off as anything else."""
     nonce = next(_nonces).to_bytes(_NONCE_BYTES)
-    return nonce + _cipher(secret).encrypt(nonce, plain, label)
+    return nonce + _cipher(secret).encrypt(nonce, plaintext, label)
 
 
 def decrypt(secret: bytes, encrypted: bytes | memoryview, label: bytes) -> bytes | None:

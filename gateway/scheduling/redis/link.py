@@ -80,7 +80,7 @@ class Link:
         [reply] = await self.run([command])
         return accepted(reply)
 
-    def is_stalled(self, most_checks: int) -> bool:
+    def is_stalled(self, max_checks: int) -> bool:
         """Whether one reply has been awaited through this many calls of this method.
 
         Counting checks rather than seconds keeps a pause of our own from looking like Redis's.
@@ -88,7 +88,7 @@ class Link:
         if self._checks is None:
             return False
         self._checks += 1
-        return self._checks > most_checks
+        return self._checks > max_checks
 
     async def close(self) -> None:
         with contextlib.suppress(RedisError, OSError):

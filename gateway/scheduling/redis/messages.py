@@ -1,4 +1,4 @@
-"""What replicas and the step script tell each other. A message is a header and a blob."""
+"""What replicas and the step script send each other. A message is a header and a blob."""
 
 from typing import Annotated, NamedTuple
 
@@ -11,7 +11,7 @@ _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
 class Facts(NamedTuple):
-    """The fields of a Grant that describe the moment of its cut."""
+    """The fields of a Permit that describe the moment of its flush."""
 
     reason: Annotated[str, msgspec.Meta(pattern=r"^[a-z]{1,16}\Z")]
     high: bool
@@ -24,7 +24,7 @@ class Facts(NamedTuple):
 
 
 class Granted(msgspec.Struct, array_like=True, tag="grant"):
-    """The blob is the guests' sealed payloads, one after another."""
+    """The blob is the remote members' encrypted payloads, one after another."""
 
     id: PermitId
     facts: Facts
@@ -33,7 +33,7 @@ class Granted(msgspec.Struct, array_like=True, tag="grant"):
 
 
 class Results(msgspec.Struct, array_like=True, tag="results"):
-    """The blob is the sealed list of their outcomes."""
+    """The blob is the encrypted list of their responses."""
 
     ids: list[str]
 
@@ -63,5 +63,5 @@ def payload_label(entry_id: str, flow_id: str) -> bytes:
 
 
 def results_label(ids: list[str]) -> bytes:
-    # Encoded, not joined: ids split differently would pair callers with each other's outcomes.
+    # Encoded, not joined: ids split differently would pair callers with each other's responses.
     return b"results " + encode(ids)

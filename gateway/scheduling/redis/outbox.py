@@ -1,4 +1,4 @@
-"""What a replica has to tell Redis and its peers, gathered until the next step."""
+"""What a replica has to send to Redis and its peers, buffered until the next step."""
 
 import hashlib
 from itertools import islice
@@ -7,14 +7,14 @@ from typing import Any
 from gateway.clock import now_ms
 from gateway.scheduling.model import Entry
 from gateway.scheduling.redis.encryption import encrypt
+from gateway.scheduling.redis.membership import REPLICA_ID_LENGTH, Work
 from gateway.scheduling.redis.messages import Lost, Results, encode, payload_label, results_label
-from gateway.scheduling.redis.session import REPLICA_ID_LENGTH, Work
 
-_URGENT, _LEAVING = 1, 2
+_URGENT, _DRAINING = 1, 2
 # Keeps one step short, since Redis serves nobody else while it runs.
-_MOST_SUBMITS = 2000
-_MOST_MENTIONS = 2000
-_MOST_PAYLOAD_BYTES = 4 * 2**20
+_MAX_SUBMITS = 2000
+_MAX_IDS = 2000
+_MAX_PAYLOAD_BYTES = 4 * 2**20
 
 
 class Outbox:
@@ -26,13 +26,13 @@ class Outbox:
         self._ids: dict[str, dict[str, None]] = {}
         self._overdue: dict[Entry, str] = {}
         self._results: dict[tuple[str, bytes], tuple[list[str], list[Any]]] = {}
-        self._returned: dict[str, list[str]] = {}
+        self._rejected: dict[str, list[str]] = {}
 
     @property
     def has_leftovers(self) -> bool:
         return bool(self.unsent or self._ids)
 
-    def mention(self, operation: str, entry_id: str) -> None:
+    def add_id(self, operation: str, entry_id: str) -> None:
         """Add an entry to an operation that takes a list of ids."""
         self._ids.setdefault(operation, {})[entry_id] = None
 
@@ -41,39 +41,39 @@ class Outbox:
             # A step takes submits last, so this has to go with a later one.
             self._overdue[entry] = entry.id
         else:
-            self.mention("expire", entry.id)
+            self.add_id("expire", entry.id)
 
-    def answer(self, remote: Entry, outcome: Any) -> None:
+    def answer(self, remote: Entry, response: Any) -> None:
         to = remote.id[:REPLICA_ID_LENGTH], remote.group.secret
-        ids, outcomes = self._results.setdefault(to, ([], []))
+        ids, responses = self._results.setdefault(to, ([], []))
         ids.append(remote.id)
-        outcomes.append(outcome)
+        responses.append(response)
 
-    def give_back(self, entry_id: str) -> None:
-        """Tell its origin that this replica cannot send it."""
-        self._returned.setdefault(entry_id[:REPLICA_ID_LENGTH], []).append(entry_id)
+    def reject(self, entry_id: str) -> None:
+        """Report it to its origin as lost, because this replica cannot send it."""
+        self._rejected.setdefault(entry_id[:REPLICA_ID_LENGTH], []).append(entry_id)
 
-    def collect(self, *, leaving: bool) -> Work:
-        letters = [
-            (origin, encode(Results(ids)), encrypt(secret, encode(outcomes), results_label(ids)))
-            for (origin, secret), (ids, outcomes) in self._results.items()
+    def collect(self, *, draining: bool) -> Work:
+        messages = [
+            (origin, encode(Results(ids)), encrypt(secret, encode(responses), results_label(ids)))
+            for (origin, secret), (ids, responses) in self._results.items()
         ]
-        letters += [(origin, encode(Lost(ids)), b"") for origin, ids in self._returned.items()]
-        submits, payloads = self._submits(_URGENT | _LEAVING if leaving else 0)
-        operations = [*self.operations, *self._mentions(), *submits]
-        self.operations, self._results, self._returned = [], {}, {}
+        messages += [(origin, encode(Lost(ids)), b"") for origin, ids in self._rejected.items()]
+        submits, payloads = self._submits(_URGENT | _DRAINING if draining else 0)
+        operations = [*self.operations, *self._id_operations(), *submits]
+        self.operations, self._results, self._rejected = [], {}, {}
         if self._overdue:
             for entry in [entry for entry in self._overdue if entry not in self.unsent]:
-                self.mention("expire", self._overdue.pop(entry))
-        return Work(operations, payloads, letters)
+                self.add_id("expire", self._overdue.pop(entry))
+        return Work(operations, payloads, messages)
 
-    def _mentions(self) -> list[tuple[str, list[str]]]:
-        mentions, waiting, self._ids = [], self._ids, {}
+    def _id_operations(self) -> list[tuple[str, list[str]]]:
+        operations, waiting, self._ids = [], self._ids, {}
         for operation, ids in waiting.items():
-            mentions.append((operation, list(islice(ids, _MOST_MENTIONS))))
-            if len(ids) > _MOST_MENTIONS:
-                self._ids[operation] = dict.fromkeys(islice(ids, _MOST_MENTIONS, None))
-        return mentions
+            operations.append((operation, list(islice(ids, _MAX_IDS))))
+            if len(ids) > _MAX_IDS:
+                self._ids[operation] = dict.fromkeys(islice(ids, _MAX_IDS, None))
+        return operations
 
     def _submits(self, flags: int) -> tuple[list[Any], bytes]:
         """One operation per lane, and the lanes' payloads in the same order."""
@@ -81,7 +81,7 @@ class Outbox:
         taken: list[Entry] = []
         now, size = now_ms(), 0
         for entry in self.unsent:
-            if len(taken) == _MOST_SUBMITS or size > _MOST_PAYLOAD_BYTES:
+            if len(taken) == _MAX_SUBMITS or size > _MAX_PAYLOAD_BYTES:
                 break
             taken.append(entry)
             group, flow, payload = entry.group, entry.flow, entry.payload

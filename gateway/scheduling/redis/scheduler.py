@@ -1,4 +1,4 @@
-"""The Redis scheduler, and the breaker that moves its work in process while Redis is away."""
+"""The Redis scheduler, with a circuit breaker that schedules in process while Redis is away."""
 
 import asyncio
 import contextlib
@@ -29,16 +29,16 @@ from gateway.scheduling.model import (
 from gateway.scheduling.redis import messages
 from gateway.scheduling.redis.encryption import decrypt
 from gateway.scheduling.redis.link import Command, LinkError
+from gateway.scheduling.redis.membership import Membership, Work
 from gateway.scheduling.redis.outbox import Outbox
-from gateway.scheduling.redis.session import Session, Work
 
 log = structlog.get_logger()
 
 _FIRST_CONTACT_S = 2
 _RETRY_S = (0.1, 0.25, 0.5, 1)
-# A session that ends sooner than this does not reset the back-off.
-_SETTLED_MS = 5000
-_MOST_ASKED = 2000
+# A membership that ends sooner than this does not reset the back-off.
+_STABLE_MS = 5000
+_MAX_CHECKED = 2000
 _SIDE_CALL_S = 0.1
 _ENTRY_ID = re.compile(r"[0-9a-f]{22}")
 
@@ -50,15 +50,15 @@ class RedisScheduler:
         self.limits, self.prefix = limits, prefix
         self.dropped = 0
         self._address, self._listener = address, listener
-        # In use whenever there is no session.
+        # In use whenever there is no membership.
         self._local = LocalScheduler(Queue(limits), self)
-        self._session: Session | None = None
+        self._membership: Membership | None = None
         self._outbox = Outbox("")
         self._serial = itertools.count()
         # This replica's requests that Redis or another replica has, and the batches it leads.
         self._pending: dict[str, Entry] = {}
         self._running: dict[str, Permit] = {}
-        self._to_ask: list[str] = []
+        self._to_check: list[str] = []
         # Replicas rejoin one by one, so the highest recent count is the one to go by.
         self._counts: deque[int] = deque([1], maxlen=10)
         self._draining = self._stopping = False
@@ -67,7 +67,7 @@ class RedisScheduler:
 
     @property
     def state(self) -> str:
-        return "shared" if self._session else "alone"
+        return "shared" if self._membership else "alone"
 
     @property
     def replicas(self) -> int:
@@ -78,15 +78,15 @@ class RedisScheduler:
         return self._task is not None and not self._task.done()
 
     async def start(self) -> None:
-        self._task = asyncio.create_task(self._keep_in_touch())
+        self._task = asyncio.create_task(self._stay_connected())
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._contacted.wait(), _FIRST_CONTACT_S)
 
     async def stop(self) -> None:
         self._stopping = True
         if self._task:
-            if self._session:
-                self._session.end()
+            if self._membership:
+                self._membership.leave()
                 await asyncio.wait([self._task], timeout=2)
             self._task.cancel()
             await asyncio.wait([self._task])
@@ -94,47 +94,47 @@ class RedisScheduler:
 
     def set_limits(self, limits: Limits) -> None:
         self.limits = limits
-        if not self._session:
+        if not self._membership:
             self._local.set_limits(limits)
             return
         # Every step carries the limits.
         self._renew()
-        self._session.stir()
+        self._membership.wake()
 
     def submit(self, entry: Entry) -> None:
-        if not self._session:
+        if not self._membership:
             self._local.submit(entry)
             return
-        entry.id = f"{self._session.replica}{next(self._serial):010x}"
+        entry.id = f"{self._membership.replica}{next(self._serial):010x}"
         self._pending[entry.id] = entry
         self._outbox.unsent[entry] = None
-        self._session.stir()
+        self._membership.wake()
 
     def withdraw(self, entry: Entry) -> None:
-        if not self._session:
+        if not self._membership:
             self._local.withdraw(entry)
         elif self._pending.pop(entry.id, None) and self._outbox.unsent.pop(entry, True):
-            self._outbox.mention("withdraw", entry.id)
-            self._session.stir()
+            self._outbox.add_id("withdraw", entry.id)
+            self._membership.wake()
 
     def expire(self, entry: Entry) -> None:
-        if not self._session:
+        if not self._membership:
             self._local.expire(entry)
         elif entry.id in self._pending:
             self._outbox.expire(entry)
-            self._session.stir()
+            self._membership.wake()
 
     def drain(self) -> None:
         self._draining = True
-        if not self._session:
+        if not self._membership:
             self._local.drain()
             return
         for entry_id in self._pending:
-            self._outbox.mention("hurry", entry_id)
-        self._session.stir()
+            self._outbox.add_id("hurry", entry_id)
+        self._membership.wake()
 
     def release(self, permit: Permit, feedback: Feedback = NO_FEEDBACK) -> None:
-        if not self._session:
+        if not self._membership:
             self._local.release(permit, feedback)
         elif not permit.released:
             permit.released = True
@@ -148,58 +148,60 @@ class RedisScheduler:
             )
             if lone and not (self.limits.slots or (pace and pace.pause_ms)):
                 # Probably nobody is waiting for it, and its caller is about to come back.
-                self._session.stir_soon()
+                self._membership.wake_soon()
             else:
-                self._session.stir()
+                self._membership.wake()
 
-    def answer(self, remote: Entry, outcome: Any) -> None:
-        # With no session it is dropped, and the origin resubmits.
-        if self._session:
-            self._outbox.answer(remote, outcome)
-            self._session.stir()
+    def answer(self, remote: Entry, response: Any) -> None:
+        # With no membership it is dropped, and the origin resubmits.
+        if self._membership:
+            self._outbox.answer(remote, response)
+            self._membership.wake()
 
     def close(self, permit: Permit) -> None:
         if not self._running.pop(permit.id, None):
             return
-        if not self._session:
+        if not self._membership:
             self._local.close(permit)
             return
         self._outbox.operations.append(("close", permit.id))
         if permit.released:
-            self._session.stir_soon()
+            self._membership.wake_soon()
         else:
             permit.released = True
-            self._session.stir()
+            self._membership.wake()
 
     def tell(self, command: Command) -> None:
         """Send a command outside the queue, if Redis is there."""
-        if self._session:
-            self._session.send(command)
+        if self._membership:
+            self._membership.send(command)
 
     async def ask(self, command: Command) -> Any:
         """The reply to a command outside the queue. Raises LinkError rather than wait."""
-        if not self._session:
+        if not self._membership:
             raise LinkError("Redis is away")
         reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._session.send(command, lambda value: None if reply.done() else reply.set_result(value))
+        self._membership.send(
+            command, lambda value: None if reply.done() else reply.set_result(value)
+        )
         try:
             async with asyncio.timeout(_SIDE_CALL_S):
                 return await reply
         except TimeoutError:
             raise LinkError("Redis is slow") from None
 
-    # The breaker.
+    # The circuit breaker.
 
-    async def _keep_in_touch(self) -> None:
+    async def _stay_connected(self) -> None:
         known: list[Address] = []
         predecessor, failures = None, 0
         while not self._stopping:
-            session, began_ms, joined = Session(self._address, self.prefix), now_ms(), False
+            membership, began_ms, joined = Membership(self._address, self.prefix), now_ms(), False
             try:
-                await session.open(self.limits, known, predecessor)
-                known, predecessor, joined = session.nodes, session.replica, True
-                self._join(session)
-                await session.run(self)
+                await membership.open(self.limits, known, predecessor)
+                known, predecessor, joined = membership.nodes, membership.replica, True
+                self._join(membership)
+                await membership.run(self)
             except Exception as error:
                 if joined or not self._contacted.is_set():
                     expected = isinstance(error, LinkError | TimeoutError)
@@ -213,19 +215,19 @@ class RedisScheduler:
                     self._go_alone()
             finally:
                 self._contacted.set()
-                await session.close()
-            failures = 0 if joined and now_ms() - began_ms > _SETTLED_MS else failures + 1
+                await membership.close()
+            failures = 0 if joined and now_ms() - began_ms > _STABLE_MS else failures + 1
             if not self._stopping:
                 await asyncio.sleep(
                     _RETRY_S[min(failures, len(_RETRY_S) - 1)] * random.uniform(1, 1.5)
                 )
 
-    def _join(self, session: Session) -> None:
-        log.info("redis_joined", redis=str(self._address), replica=session.replica)
+    def _join(self, membership: Membership) -> None:
+        log.info("redis_joined", redis=str(self._address), replica=membership.replica)
         self._contacted.set()
         self._local.halt()
         local, self._local = self._local, LocalScheduler(Queue(self.limits), self)
-        self._session, self._outbox = session, Outbox(session.replica)
+        self._membership, self._outbox = membership, Outbox(membership.replica)
         self._renew()
         for entry in local.queue.entries:
             self.submit(entry)
@@ -239,7 +241,7 @@ class RedisScheduler:
         for permit in self._running.values():
             if not permit.released:
                 queue.adopt(permit)
-        self._session, self._local, self._outbox = None, LocalScheduler(queue, self), Outbox("")
+        self._membership, self._local, self._outbox = None, LocalScheduler(queue, self), Outbox("")
         if self._draining:
             self._local.drain()
         pending, self._pending = self._pending, {}
@@ -255,27 +257,27 @@ class RedisScheduler:
     def expired(self, entry: Entry, quota_wait: QuotaWait | None) -> None:
         self._listener.expired(entry, quota_wait)
 
-    # What the session asks for and reports.
+    # What the membership asks for and reports.
 
     def collect(self) -> Work:
-        work = self._outbox.collect(leaving=self._draining)
-        if self._outbox.has_leftovers and self._session:
-            self._session.stir()
+        work = self._outbox.collect(draining=self._draining)
+        if self._outbox.has_leftovers and self._membership:
+            self._membership.wake()
         return work
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         self._counts.append(1)
         self._renew()
-        self._ask_after_pending()
+        self._check_pending()
 
-    def _ask_after_pending(self) -> None:
-        # In turns, so that a long queue does not make a long script.
-        self._to_ask = self._to_ask or list(self._pending)
-        asked, self._to_ask = self._to_ask[:_MOST_ASKED], self._to_ask[_MOST_ASKED:]
-        for entry_id in asked:
+    def _check_pending(self) -> None:
+        # A part at a time, so that a long queue does not make a long script.
+        self._to_check = self._to_check or list(self._pending)
+        checked, self._to_check = self._to_check[:_MAX_CHECKED], self._to_check[_MAX_CHECKED:]
+        for entry_id in checked:
             entry = self._pending.get(entry_id)
             if entry and entry not in self._outbox.unsent:
-                self._outbox.mention("ask", entry_id)
+                self._outbox.add_id("ask", entry_id)
 
     def _renew(self) -> None:
         # An idle replica writes nothing, so that the keys expire.
@@ -291,7 +293,7 @@ class RedisScheduler:
     def state_dropped(self) -> None:
         self.drop("state")
         self._renew()
-        self._ask_after_pending()
+        self._check_pending()
 
     def drop(self, what: str) -> None:
         """Count something corrupt or forged."""
@@ -300,7 +302,7 @@ class RedisScheduler:
         if self.dropped.bit_count() == 1:
             log.warning("redis_entry_dropped", what=what, so_far=self.dropped)
 
-    def receive(self, header: bytes, blob: bytes, *, posted: bool) -> None:
+    def receive(self, header: bytes, blob: bytes, *, from_inbox: bool) -> None:
         try:
             message = messages.decode_message(header)
         except (msgspec.DecodeError, ValueError, RecursionError):
@@ -308,13 +310,13 @@ class RedisScheduler:
             return
         match message:
             case messages.Granted():
-                self._take_grant(message, blob)
+                self._take_permit(message, blob)
             case messages.Results(ids):
                 self._take_results(ids, blob)
             case messages.Lost(ids):
                 for entry in self._claim(ids):
                     self._listener.lost(entry)
-            case messages.Expired() if posted:
+            case messages.Expired() if from_inbox:
                 # It would fail a request, and a real one only ever comes as a step's reply.
                 self.drop("message")
             case messages.Expired(entry_id, quota_wait):
@@ -327,7 +329,7 @@ class RedisScheduler:
         """Those of these that are still pending. They no longer are: the first answer wins."""
         return [entry for entry_id in ids if (entry := self._pending.pop(entry_id, None))]
 
-    def _take_grant(self, message: messages.Granted, blob: bytes) -> None:
+    def _take_permit(self, message: messages.Granted, blob: bytes) -> None:
         rows = message.rows
         if message.id in self._running:
             self.drop("grant")
@@ -344,29 +346,29 @@ class RedisScheduler:
                 continue
             encrypted, at = view[at : at + length], at + length
             # With every member of our own gone, we no longer have the credential.
-            remote = self._guest(own[0], entry_id, str(flow_id), encrypted) if own else None
+            remote = self._remote_member(own[0], entry_id, str(flow_id), encrypted) if own else None
             if remote:
                 members.append(remote)
             elif _ENTRY_ID.fullmatch(entry_id):
-                self._outbox.give_back(entry_id)
+                self._outbox.reject(entry_id)
         if own:
             self.granted(Permit(message.id, own[0].group, members, *message.facts))
         else:
             self._outbox.operations.append(("close", message.id))
-        if self._session:
-            self._session.stir()
+        if self._membership:
+            self._membership.wake()
 
     def _is_own(self, entry_id: str) -> bool:
-        return self._session is not None and entry_id.startswith(self._session.replica)
+        return self._membership is not None and entry_id.startswith(self._membership.replica)
 
-    def _guest(
-        self, host: Entry, entry_id: str, flow_id: str, encrypted: memoryview
+    def _remote_member(
+        self, own: Entry, entry_id: str, flow_id: str, encrypted: memoryview
     ) -> Entry | None:
-        payload = decrypt(host.group.secret, encrypted, messages.payload_label(entry_id, flow_id))
+        payload = decrypt(own.group.secret, encrypted, messages.payload_label(entry_id, flow_id))
         if payload is None:
             self.drop("payload")
             return None
-        return Entry(host.group, Flow(flow_id), 0, 0, 0, payload=payload, id=entry_id, remote=True)
+        return Entry(own.group, Flow(flow_id), 0, 0, 0, payload=payload, id=entry_id, remote=True)
 
     def _take_results(self, ids: list[str], blob: bytes) -> None:
         known = next(
@@ -374,13 +376,13 @@ class RedisScheduler:
         )
         if known is None:
             return
-        plain = decrypt(known.group.secret, blob, messages.results_label(ids))
-        if plain is None:
+        plaintext = decrypt(known.group.secret, blob, messages.results_label(ids))
+        if plaintext is None:
             # The requests stay pending, until their real results come or a heartbeat misses them.
             self.drop("results")
             return
-        for entry_id, outcome in zip(ids, msgspec.msgpack.decode(plain), strict=False):
+        for entry_id, response in zip(ids, msgspec.msgpack.decode(plaintext), strict=False):
             entry = self._pending.get(entry_id)
             if entry and entry.group.secret == known.group.secret:
                 del self._pending[entry_id]
-                self._listener.answered(entry, outcome)
+                self._listener.answered(entry, response)

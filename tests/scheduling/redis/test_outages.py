@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from gateway.scheduling.redis.link import LinkError
-from tests.scheduling.deployments import USER, Sentinel
 from tests.scheduling.peers import NEVER_MS, answer_to, group
+from tests.scheduling.redis.deployments import USER, Sentinel
 from tests.support.waiting import until
 
 OUTAGES = {
@@ -112,7 +112,7 @@ async def test_it_stops_while_redis_is_frozen(fragile):
 
 
 @pytest.mark.parametrize("command", ["SCRIPT FLUSH", "FLUSHALL", "CLIENT KILL TYPE normal"])
-async def test_a_flush_or_a_cut_connection_loses_no_request(fragile, command):
+async def test_a_flush_or_a_closed_connection_loses_no_request(fragile, command):
     peer, key = await fragile.join(), group(2, NEVER_MS)
     first = peer.submit(key)
     await peer.settle()

@@ -5,7 +5,8 @@ from structlog.testing import capture_logs
 
 from gateway.config.redis_url import parse_redis_url
 from gateway.scheduling.redis.link import LinkError, locate
-from tests.scheduling.deployments import (
+from tests.scheduling.peers import NEVER_MS, answer_to, group
+from tests.scheduling.redis.deployments import (
     ADMIN_PASSWORD,
     LOGIN,
     SENTINEL_PASSWORD,
@@ -16,7 +17,6 @@ from tests.scheduling.deployments import (
     Single,
     server_has_tls,
 )
-from tests.scheduling.peers import NEVER_MS, answer_to, group
 from tests.support.valkey import free_port
 from tests.support.waiting import until
 
@@ -116,7 +116,7 @@ async def test_a_mistake_about_the_sentinel_is_named(sentinel, open_site, right,
     assert said in await complaint(site)
 
 
-async def test_a_dead_first_node_is_passed_over(cluster, sentinel):
+async def test_a_dead_first_node_is_skipped(cluster, sentinel):
     for deployment in (cluster, sentinel):
         dead = f"@127.0.0.1:{free_port()}"
         found = await locate(parse_redis_url(deployment.url.replace("@", dead + ",")), "key")

@@ -132,21 +132,21 @@ async def test_a_payload_that_was_tampered_with_is_never_sent(damaged, change):
     assert (await until(lambda: origin.losses), leader.scheduler.dropped) == ([victim], 1)
 
 
-def results(ids, outcomes, secret=SECRET):
-    return encode(Results(ids)), encrypt(secret, encode(outcomes), results_label(ids))
+def results(ids, responses, secret=SECRET):
+    return encode(Results(ids)), encrypt(secret, encode(responses), results_label(ids))
 
 
-LETTERS = {
+MESSAGES = {
     "not MessagePack": lambda ids: (b"\xc1", b""),
     "unknown kind": lambda ids: (encode(["gift", ids]), b""),
     "wrong shape": lambda ids: (encode(["lost", [ids]]), b""),
     "deeply nested": lambda ids: (b"\x91" * 100_000, b""),
-    "unsealed results": lambda ids: (encode(Results(ids)), encode(["x", "y"])),
+    "unencrypted results": lambda ids: (encode(Results(ids)), encode(["x", "y"])),
     "another secret": lambda ids: results(ids, ["x", "y"], bytes(32)),
     "results swapped": lambda ids: (encode(Results(ids[::-1])), results(ids, ["x", "y"])[1]),
     "results shifted": lambda ids: (encode(Results(["", *ids])), results(ids, ["x", "y"])[1]),
     "expiry": lambda ids: (encode(["expired", ids[0]]), b""),
-    "text in a grant": lambda ids: (encode(["grant", "a\r\nb", FACTS, [ids[0], "", 0]]), b""),
+    "text in a permit": lambda ids: (encode(["grant", "a\r\nb", FACTS, [ids[0], "", 0]]), b""),
 }
 
 
@@ -157,12 +157,12 @@ async def waiting_pair(site):
     return peer, members, f"inbox:{members[0].id[:12]}"
 
 
-@pytest.mark.parametrize("letter", [*LETTERS, "other fields"])
-async def test_a_bad_letter_is_dropped_and_changes_nothing(damaged, letter):
+@pytest.mark.parametrize("message", [*MESSAGES, "other fields"])
+async def test_a_bad_message_is_dropped_and_changes_nothing(damaged, message):
     peer, members, inbox = await waiting_pair(site := damaged())
     fields = ("stray", "field")
-    if letter in LETTERS:
-        header, blob = LETTERS[letter]([member.id for member in members])
+    if message in MESSAGES:
+        header, blob = MESSAGES[message]([member.id for member in members])
         fields = ("h", header, "b", blob)
     await site.command("XADD", inbox, "*", *fields)
     assert await until(lambda: peer.scheduler.dropped) == 1
@@ -173,14 +173,14 @@ async def test_a_bad_letter_is_dropped_and_changes_nothing(damaged, letter):
 
 async def test_the_first_answer_wins(fleet):
     peer, members, inbox = await waiting_pair(fleet)
-    for member, outcome in zip([members[0], *members], ("first", "again", "last"), strict=True):
-        header, blob = results([member.id], [outcome])
+    for member, response in zip([members[0], *members], ("first", "again", "last"), strict=True):
+        header, blob = results([member.id], [response])
         await fleet.command("XADD", inbox, "*", "h", header, "b", blob)
     await until(lambda: len(peer.answers) > 1)
     assert peer.answers == [(members[0], "first"), (members[1], "last")]
 
 
-async def test_a_forged_grant_cannot_mix_merge_keys_or_bring_guests(damaged):
+async def test_a_forged_permit_cannot_mix_batch_keys_or_add_remote_members(damaged):
     peer, (member, _), inbox = await waiting_pair(site := damaged())
     foreign = peer.submit(group(2, NEVER_MS))
     await peer.settle()
@@ -205,7 +205,7 @@ async def test_an_inbox_of_the_wrong_type_is_left_for_a_new_one(fleet):
     assert dict(origin.answers) == {member: answer_to(member) for member in members}
 
 
-def test_a_seal_is_never_the_same_twice_and_opens_only_under_its_label():
+def test_a_ciphertext_is_never_the_same_twice_and_decrypts_only_under_its_label():
     one, other = (encrypt(SECRET, b"text", b"label") for _ in range(2))
     assert one != other
     assert [decrypt(SECRET, one, label) for label in (b"label", b"other")] == [b"text", None]

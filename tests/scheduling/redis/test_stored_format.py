@@ -1,6 +1,6 @@
 """What format 2 puts in Redis. Replicas of two releases read it during a rolling upgrade.
 
-If one of these fails, raise FORMAT in session.py, and then pin the new format here.
+If one of these fails, raise FORMAT in membership.py, and then pin the new format here.
 """
 
 import re
@@ -21,7 +21,7 @@ from gateway.scheduling.model import (
     Tuning,
 )
 from gateway.scheduling.redis import messages
-from gateway.scheduling.redis.session import FORMAT, KEY_TTL_MS, key_prefix
+from gateway.scheduling.redis.membership import FORMAT, KEY_TTL_MS, key_prefix
 from tests.scheduling.peers import NEVER_MS, SECRET, answer_to, group
 from tests.support.waiting import until
 
@@ -42,7 +42,7 @@ KEY = BatchGroup(
 FLOW = Flow("1" + "ef" * 8, 2)
 
 
-def opened(encrypted, label):
+def decrypted(encrypted, label):
     return AESGCM(SECRET).decrypt(encrypted[:12], encrypted[12:], label)
 
 
@@ -58,7 +58,8 @@ def test_the_order_of_fields():
         "Limits": "slots reserved call_ms token_ms",
         "Flow": "id weight request_ms token_ms",
         "Rules": "max_items max_tokens base_tokens flush by_length scope tuning",
-        "Tuning": "size wait_ms open_calls calls regroup_ms patience_ms quiet_calls",
+        "Tuning": "size wait_ms max_partial_calls max_calls return_wait_ms "
+        "stall_timeout_ms min_busy_calls",
         "Pace": "pause_ms call_ms token_ms fades",
         "Feedback": "used answered tuning pace debits",
         "Facts": "reason high overlap backlog call_ms learned_ms recent_calls recent_ms",
@@ -100,7 +101,7 @@ async def test_a_waiting_request(fleet):
     assert await fleet.command("ZRANGE", "heads", 0, 0) == [head.encode()]
     assert await fleet.command("ZRANGE", "ready1", 0, 0) == [FLOW.tenant.encode()]
     encrypted = await fleet.command("HGET", "payloads", entry_id)
-    assert opened(encrypted, f"payload {entry_id} {flow_id}".encode()) == member.payload
+    assert decrypted(encrypted, f"payload {entry_id} {flow_id}".encode()) == member.payload
 
 
 async def test_the_records_of_a_running_call(fleet):
@@ -124,7 +125,7 @@ async def test_the_records_of_a_running_call(fleet):
 
 
 async def unread_results(site):
-    """A leader answers a replica that has died, so that the letter stays in its inbox."""
+    """A leader answers a replica that has died, so that the message stays in its inbox."""
     origin, leader, key = await site.join(), await site.join(), group(2, NEVER_MS)
     member = origin.submit(key)
     await origin.settle()
@@ -136,12 +137,12 @@ async def unread_results(site):
     return member
 
 
-async def test_a_letter(fleet):
+async def test_an_inbox_message(fleet):
     member = await unread_results(fleet)
     [(_, fields)] = await fleet.command("XRANGE", f"inbox:{member.id[:12]}", "-", "+")
     ids = b"\x91\xb6" + member.id.encode()
     assert (list(fields), fields[b"h"]) == ([b"h", b"b"], b"\x92\xa7results" + ids)
-    assert msgspec.msgpack.decode(opened(fields[b"b"], b"results " + ids)) == [answer_to(member)]
+    assert msgspec.msgpack.decode(decrypted(fields[b"b"], b"results " + ids)) == [answer_to(member)]
 
 
 async def test_every_key_expires_so_that_an_idle_redis_is_empty(fragile):

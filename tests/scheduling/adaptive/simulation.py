@@ -163,7 +163,7 @@ class Simulation:
                 replica = action(*arguments)
             else:
                 self._now_ms, replica = self._wake_ms, None
-            for permit in self._queue.cut(self._now_ms):
+            for permit in self._queue.flush(self._now_ms):
                 origins = [self._callers[entry][0] for entry in permit.members]
                 self._send(permit, replica if replica in origins else origins[0])
             # The event loop's timers count whole milliseconds.

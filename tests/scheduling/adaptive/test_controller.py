@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scheduling.simulation import Gateway, Simulation, Upstream
+from tests.scheduling.adaptive.simulation import Gateway, Simulation, Upstream
 
 SERIAL = Upstream(20, 0.25, workers=1)
 HOSTED = Upstream(100, 0.1)
@@ -60,9 +60,9 @@ def test_long_texts_do_not_get_a_parallel_upstream_throttled(upstream, rate_per_
     def run(gateway):
         return Simulation(upstream, gateway, seed, lengths).poisson((rate_per_s, 30)).run()
 
-    adaptive, plain = run(Gateway()), run(Gateway(adaptive=False))
+    adaptive, fixed = run(Gateway()), run(Gateway(adaptive=False))
     assert adaptive.percentile_ms(100) < 8000
-    assert adaptive.between(12).p99_ms < 1.5 * plain.between(12).p99_ms
+    assert adaptive.between(12).p99_ms < 1.5 * fixed.between(12).p99_ms
 
 
 def test_batches_widen_under_a_spike_and_narrow_after_it():
@@ -95,7 +95,7 @@ def test_it_follows_an_upstream_that_changes(first, then, p99_ms):
     assert outcome.between(10).p99_ms < p99_ms
 
 
-def test_a_stuck_call_holds_up_nobody_for_long():
+def test_a_stalled_call_holds_up_nobody_for_long():
     outcome = Simulation(SERIAL).stall(2, 5).poisson((200, 5)).run()
     assert outcome.percentile_ms(100) > 5000
     assert outcome.between(2.1).percentile_ms(100) < 150

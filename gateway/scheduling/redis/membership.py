@@ -1,4 +1,4 @@
-"""One unbroken spell of talking to Redis, under one replica id.
+"""A replica's membership of the fleet: its connections to Redis, under one replica id.
 
 Any error or silence ends it. The next one takes a new id, so no operation is ever sent twice and
 nothing left over from before can be mistaken for new.
@@ -43,13 +43,13 @@ _KEY_NAMES = (
 )
 _LINGER_S = 0.002
 _CHECK_S = 0.25
-_CHECKS_A_BEAT = 4
-_MOST_SILENT_CHECKS = 4
+_CHECKS_PER_HEARTBEAT = 4
+_MAX_SILENT_CHECKS = 4
 _INBOX_BLOCK_MS = 2000
-_MOST_SIDE_CALLS = 4096
+_MAX_SIDE_CALLS = 4096
 _STATE_DROPPED = -2
 # A script that keeps failing, as under an ACL that lacks a command, would never answer anyone.
-_MOST_DROPS = 3
+_MAX_DROPS = 3
 
 
 def key_prefix(upstream_name: str, url: str) -> str:
@@ -59,12 +59,12 @@ def key_prefix(upstream_name: str, url: str) -> str:
 
 
 class Work(msgspec.Struct):
-    """What has piled up since the last step."""
+    """What has been buffered since the last step."""
 
     operations: list[Any]
     payloads: bytes
     # Replica id, header and blob.
-    letters: list[tuple[str, bytes, bytes]]
+    messages: list[tuple[str, bytes, bytes]]
 
 
 class Owner(Protocol):
@@ -72,17 +72,17 @@ class Owner(Protocol):
 
     def collect(self) -> Work: ...
 
-    def receive(self, header: bytes, blob: bytes, *, posted: bool) -> None:
-        """`posted`: it came through the inbox, where anyone could have put it."""
+    def receive(self, header: bytes, blob: bytes, *, from_inbox: bool) -> None:
+        """`from_inbox`: it came through the inbox, which anyone could have written to."""
 
-    def beat(self) -> None: ...
+    def heartbeat(self) -> None: ...
 
     def count_replicas(self, count: int) -> None: ...
 
     def state_dropped(self) -> None: ...
 
 
-class Session:
+class Membership:
     def __init__(self, address: RedisAddress, prefix: str) -> None:
         self.replica = os.urandom(REPLICA_ID_LENGTH // 2).hex()
         self.nodes: list[Address] = []
@@ -96,10 +96,10 @@ class Session:
         self._presence = f"{prefix}present:{address.db}"
         self._drops = 0
         self._links: list[Link] = []
-        self._stirred = asyncio.Event()
-        self._alarm: asyncio.TimerHandle | None = None
+        self._woken = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
         self._linger: asyncio.TimerHandle | None = None
-        self._rung = self._ending = False
+        self._timer_fired = self._leaving = False
         self._side: list[tuple[Command, Callable[[Any], None] | None]] = []
 
     async def open(self, limits: Limits, known: Sequence[Address], predecessor: str | None) -> None:
@@ -108,24 +108,24 @@ class Session:
         for _ in range(3):
             self._links.append(await connect(self._address, self.nodes[0]))
         main, _, presence = self._links
-        async with asyncio.timeout(_CHECK_S * _MOST_SILENT_CHECKS):
+        async with asyncio.timeout(_CHECK_S * _MAX_SILENT_CHECKS):
             for script in (STEP, CACHE_PUT):
                 await main.call("SCRIPT", "LOAD", script.text)
             retire = [("retire", predecessor)] if predecessor else []
             while (await main.call(*self._step_command(limits, retire, b"")))[0] == _STATE_DROPPED:
                 self._count_drop()
-            # Subscribers are the head count, which so needs no key. An ACL may refuse it.
+            # Replicas are counted as subscribers, which takes no key. An ACL may refuse it.
             await presence.run([("SSUBSCRIBE", self._presence)])
 
     async def run(self, owner: Owner) -> None:
-        """Returns after `end`. Raises LinkError when Redis fails."""
+        """Returns after `leave`. Raises LinkError when Redis fails."""
         self._owner = owner
         if self._drops:
             owner.state_dropped()
-        duties = [self._write(), self._read(), self._watch()]
+        loops = [self._write(), self._read(), self._watch()]
         if self._address.topology == "sentinel":
-            duties.append(self._follow_sentinel())
-        tasks = [asyncio.create_task(duty) for duty in duties]
+            loops.append(self._follow_sentinel())
+        tasks = [asyncio.create_task(loop) for loop in loops]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -135,30 +135,30 @@ class Session:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def close(self) -> None:
-        for timer in (self._alarm, self._linger):
+        for timer in (self._timer, self._linger):
             if timer:
                 timer.cancel()
         for link in self._links:
             await link.close()
 
-    def stir(self) -> None:
-        self._stirred.set()
+    def wake(self) -> None:
+        self._woken.set()
 
-    def stir_soon(self) -> None:
+    def wake_soon(self) -> None:
         """For work that may wait a moment to share a step with the next request."""
         if self._linger is None:
-            self._linger = asyncio.get_running_loop().call_later(_LINGER_S, self.stir)
+            self._linger = asyncio.get_running_loop().call_later(_LINGER_S, self.wake)
 
-    def end(self) -> None:
+    def leave(self) -> None:
         """Send what is left, and give up the replica id."""
-        self._ending = True
-        self._stirred.set()
+        self._leaving = True
+        self._woken.set()
 
     def send(self, command: Command, then: Callable[[Any], None] | None = None) -> None:
         """A command outside the queue, with the next step. `then` may never be called."""
-        if len(self._side) < _MOST_SIDE_CALLS:
+        if len(self._side) < _MAX_SIDE_CALLS:
             self._side.append((command, then))
-            self._stirred.set()
+            self._woken.set()
 
     def _step_command(self, limits: Limits, operations: list[Any], payloads: bytes) -> Command:
         arguments = (self.replica, os.urandom(6).hex(), limits, operations)
@@ -166,33 +166,33 @@ class Session:
 
     def _count_drop(self) -> None:
         self._drops += 1
-        if self._drops >= _MOST_DROPS:
+        if self._drops >= _MAX_DROPS:
             raise LinkError("the script keeps failing, and Redis's own log says why")
 
-    def _ring(self) -> None:
-        self._rung = True
-        self._stirred.set()
+    def _on_timer(self) -> None:
+        self._timer_fired = True
+        self._woken.set()
 
     async def _write(self) -> None:
         """One pipeline at a time, so each carries all that arrived during the one before."""
         last = False
         while not last:
-            await self._stirred.wait()
-            self._stirred.clear()
+            await self._woken.wait()
+            self._woken.clear()
             if self._linger:
                 self._linger.cancel()
                 self._linger = None
-            work, side, last = self._owner.collect(), self._side, self._ending
+            work, side, last = self._owner.collect(), self._side, self._leaving
             self._side = []
             if last:
                 work.operations.insert(0, ("retire", self.replica))
             commands = [command for command, _ in side]
             # Results go before the step that closes their lease: see heartbeat.lua's `ask`.
-            for replica, header, blob in work.letters:
+            for replica, header, blob in work.messages:
                 inbox = f"{self._prefix}inbox:{replica}"
                 commands.append(("XADD", inbox, "MAXLEN", "~", 10_000, "*", "h", header, "b", blob))
                 commands.append(("PEXPIRE", inbox, KEY_TTL_MS))
-            steps, self._rung = bool(work.operations) or self._rung, False
+            steps, self._timer_fired = bool(work.operations) or self._timer_fired, False
             if steps:
                 commands.append(
                     self._step_command(self._owner.limits, work.operations, work.payloads)
@@ -205,42 +205,42 @@ class Session:
                 self._stepped(*accepted(replies[-1]))
 
     def _stepped(self, wake_ms: int, replicas: int, *messages: bytes) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+        if self._timer:
+            self._timer.cancel()
         if wake_ms > 0:
-            self._alarm = asyncio.get_running_loop().call_later(wake_ms / 1000, self._ring)
+            self._timer = asyncio.get_running_loop().call_later(wake_ms / 1000, self._on_timer)
         elif wake_ms == _STATE_DROPPED:
             self._owner.state_dropped()
             self._count_drop()
-            self.stir()
+            self.wake()
         if replicas:
             self._owner.count_replicas(replicas)
         for at in range(0, len(messages), 2):
-            self._owner.receive(messages[at], messages[at + 1], posted=False)
+            self._owner.receive(messages[at], messages[at + 1], from_inbox=False)
 
     async def _read(self) -> None:
         """What has been read is deleted, so every read starts at the beginning."""
         inbox = f"{self._prefix}inbox:{self.replica}"
         read = ("XREAD", "COUNT", 256, "BLOCK", _INBOX_BLOCK_MS, "STREAMS", inbox, 0)
-        spent: list[Command] = []
+        delete: list[Command] = []
         while True:
-            *_, streams = map(accepted, await self._links[1].run([*spent, read]))
+            *_, streams = map(accepted, await self._links[1].run([*delete, read]))
             messages = streams[0][1] if streams else []
-            spent = [("XDEL", inbox, *(name for name, _ in messages))] if messages else []
+            delete = [("XDEL", inbox, *(name for name, _ in messages))] if messages else []
             for _, fields in messages:
                 header, blob = fields[1::2] if len(fields) == 4 else (b"", b"")
-                self._owner.receive(header, blob, posted=True)
+                self._owner.receive(header, blob, from_inbox=True)
 
     async def _watch(self) -> None:
         main, inbox, _ = self._links
         blocked_checks = round(_INBOX_BLOCK_MS / 1000 / _CHECK_S)
         while True:
-            self._owner.beat()
+            self._owner.heartbeat()
             self.send(("PUBSUB", "SHARDNUMSUB", self._presence), self._counted)
-            for _ in range(_CHECKS_A_BEAT):
+            for _ in range(_CHECKS_PER_HEARTBEAT):
                 await asyncio.sleep(_CHECK_S)
-                if main.is_stalled(_MOST_SILENT_CHECKS) or inbox.is_stalled(
-                    _MOST_SILENT_CHECKS + blocked_checks
+                if main.is_stalled(_MAX_SILENT_CHECKS) or inbox.is_stalled(
+                    _MAX_SILENT_CHECKS + blocked_checks
                 ):
                     raise LinkError("Redis does not answer")
 

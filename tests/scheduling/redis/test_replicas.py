@@ -8,7 +8,7 @@ from tests.support.waiting import until
 
 
 async def shared_batch(fleet, **limits):
-    """A leader, another replica, the leader's grant, and the other's request in it."""
+    """A leader, another replica, the leader's permit, and the other's request in it."""
     leader, origin, key = await fleet.join(**limits), await fleet.join(**limits), group(2, NEVER_MS)
     member = origin.submit(key)
     await origin.settle()
@@ -37,7 +37,7 @@ async def test_redis_is_sent_no_prompt_answer_or_secret(fragile):
     leader.finish(permit)
     await until(lambda: origin.answers)
     log = await server.command("SLOWLOG", "GET", -1)
-    # The log cuts arguments at 128 bytes, which these bodies are well within.
+    # The log truncates arguments at 128 bytes, which these bodies are well within.
     seen = b"".join(word for row in log for word in row[3])
     assert b"XADD" in seen
     assert member.id.encode() in seen
@@ -75,13 +75,13 @@ async def test_pauses_and_quotas_are_shared(fleet):
     assert await other.has_nothing()
 
 
-async def test_a_guests_hang_up_reaches_the_leader(fleet):
+async def test_a_remote_members_hang_up_reaches_the_leader(fleet):
     leader, origin, permit, member = await shared_batch(fleet)
     origin.scheduler.withdraw(member)
     assert await until(lambda: leader.departures) == [(permit.id, member.id)]
 
 
-async def test_a_leader_whose_own_member_left_hands_the_guests_back(fleet):
+async def test_a_leader_whose_own_member_left_hands_the_remote_members_back(fleet):
     leader, origin = await fleet.join(), await fleet.join()
     key = group(2, NEVER_MS)
     member = origin.submit(key)
@@ -92,18 +92,18 @@ async def test_a_leader_whose_own_member_left_hands_the_guests_back(fleet):
         await asyncio.sleep(0)
     leader.scheduler.withdraw(own)
     assert await until(lambda: origin.losses) == [member]
-    company = origin.submit(key)
-    assert (await origin.next()).members == [member, company]
+    partner = origin.submit(key)
+    assert (await origin.next()).members == [member, partner]
     assert not leader.permits
 
 
-async def test_a_guest_that_its_leader_never_answered_is_resubmitted(fleet):
+async def test_a_remote_member_that_its_leader_never_answered_is_resubmitted(fleet):
     leader, origin, permit, member = await shared_batch(fleet)
     leader.scheduler.close(permit)
     assert await until(lambda: origin.losses) == [member]
 
 
-async def test_a_dead_leaders_slot_and_guests_pass_on_while_a_live_ones_do_not(fleet):
+async def test_a_dead_leaders_slot_and_remote_members_pass_on_while_a_live_ones_do_not(fleet):
     patient = await fleet.join(slots=2)
     await patient.occupy()
     leader, origin, permit, member = await shared_batch(fleet, slots=2)
