@@ -11,7 +11,8 @@ from gateway.errors import GatewayError
 from gateway.pipeline.request import make_route
 from gateway.scheduling.model import Limits
 from gateway.scheduling.redis.link import LinkError
-from gateway.scheduling.redis.membership import Membership, key_prefix
+from gateway.scheduling.redis.membership import Membership
+from gateway.scheduling.redis.scripts import key_prefix
 from gateway.upstream.client import Client
 
 _TIMEOUT_S = 10

@@ -10,8 +10,8 @@ import msgspec
 
 from gateway.scheduling.redis.encryption import decrypt, encrypt
 from gateway.scheduling.redis.link import LinkError
-from gateway.scheduling.redis.membership import CACHE_PUT
 from gateway.scheduling.redis.scheduler import RedisScheduler
+from gateway.scheduling.redis.scripts import CACHE_PUT
 
 _OVERHEAD_BYTES = 250
 # More than this in one command would hold up the queue, which shares the connection.

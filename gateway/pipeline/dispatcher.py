@@ -26,8 +26,8 @@ from gateway.scheduling.adaptive.latency import Sample
 from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.local.scheduler import LocalScheduler
 from gateway.scheduling.model import Entry, Flow, Limits, Permit, Scheduler, spacing_ms
-from gateway.scheduling.redis.membership import key_prefix
 from gateway.scheduling.redis.scheduler import RedisScheduler
+from gateway.scheduling.redis.scripts import key_prefix
 from gateway.telemetry.calls import Calls
 from gateway.telemetry.recorder import Recorder
 from gateway.upstream.client import Client

@@ -15,8 +15,8 @@ from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.local.scheduler import LocalScheduler
 from gateway.scheduling.model import BatchGroup, Entry, Flow, FlushPolicy, Limits, Rules, Tuning
 from gateway.scheduling.redis.link import LinkError
-from gateway.scheduling.redis.membership import key_prefix
 from gateway.scheduling.redis.scheduler import RedisScheduler
+from gateway.scheduling.redis.scripts import key_prefix
 from tests.support.waiting import until
 
 HIGH, NORMAL, LOW = 0, 1, 2

@@ -148,7 +148,15 @@ async def assert_nothing_is_left(site):
         assert await site.command("ZRANGE", name, 0, -1) == [b"~"], name
     for name, record in (await site.records()).items():
         for part in (record, *record.get("flows", {}).values()):
-            counts = ("waiting", "in_flight", "general", "items", "tokens", "urgent", "pending")
+            counts = (
+                "waiting",
+                "in_flight",
+                "unreserved",
+                "items",
+                "tokens",
+                "urgent",
+                "unsettled",
+            )
             assert name[0] != "l"
             assert not any(part.get(count) for count in counts), (name, part)
 

@@ -2,7 +2,8 @@
 
 import math
 
-from gateway.scheduling.local.state import BURST_MS, CALL_SLACK_MS, PAST, repriced, spend
+from gateway.scheduling.constants import BURST_MS, CALL_SLACK_MS
+from gateway.scheduling.local.state import PAST, repriced, spend
 from gateway.scheduling.model import Limits, Priority
 
 

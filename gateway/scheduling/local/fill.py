@@ -4,11 +4,9 @@ import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gateway.scheduling.constants import LENGTH_SPREAD
 from gateway.scheduling.local.state import PAST, FlowState, GroupState, TenantState
 from gateway.scheduling.model import Entry
-
-# Grouping by length is not worth reordering for less of a spread than this.
-_LENGTH_SPREAD = 1.5
 
 
 class BatchBudget(NamedTuple):
@@ -79,7 +77,7 @@ def by_length(window: list[Entry], budget: BatchBudget) -> list[Entry] | None:
     if any(entry.urgent or entry.flow.id[0] != first.flow.id[0] for entry in window):
         return None
     ordered = sorted(window, key=_length)
-    if _length(ordered[-1]) < _LENGTH_SPREAD * _length(ordered[0]):
+    if _length(ordered[-1]) < LENGTH_SPREAD * _length(ordered[0]):
         return None
     short = fitting(ordered, budget)
     long = ordered[len(short) :]

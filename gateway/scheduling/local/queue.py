@@ -15,18 +15,11 @@ import os
 from collections import deque
 from dataclasses import dataclass, field
 
+from gateway.scheduling.constants import IDLE_MS, MAX_SKIPS, PACED_BACKLOG_MS, RECHECK_MS
 from gateway.scheduling.local.capacity import Capacity
 from gateway.scheduling.local.fill import BatchBudget, by_length, fair_order, fitting
 from gateway.scheduling.local.ranking import Ranking
-from gateway.scheduling.local.state import (
-    IDLE_MS,
-    PAST,
-    RECHECK_MS,
-    FlowState,
-    GroupState,
-    ScopeState,
-    TenantState,
-)
+from gateway.scheduling.local.state import PAST, FlowState, GroupState, ScopeState, TenantState
 from gateway.scheduling.model import (
     Entry,
     Feedback,
@@ -37,11 +30,6 @@ from gateway.scheduling.model import (
     Priority,
     QuotaWait,
 )
-
-# A priority that has been skipped this often goes next, which keeps it above 5% of dispatches.
-_MAX_SKIPS = 16
-# Long answers merge when a request limit would take longer than this to clear the queue.
-_PACED_BACKLOG_MS = 1000
 
 
 @dataclass(slots=True)
@@ -272,7 +260,7 @@ class Queue:
         fronts = [front for p in priorities if (front := self._front(p, now_ms))]
         if not fronts:
             return None
-        starved = (front for front in fronts if self._skips[front[1].priority] >= _MAX_SKIPS)
+        starved = (front for front in fronts if self._skips[front[1].priority] >= MAX_SKIPS)
         picked = next(starved, fronts[0])
         for _, flow in fronts:
             self._skips[flow.priority] += 1
@@ -284,7 +272,7 @@ class Queue:
     ) -> tuple[list[Entry], str]:
         rules, reason = group.rules, group.reason(lead.priority, now_ms)
         if rules.flush is FlushPolicy.WHEN_PACED:
-            if len(self._entries) * call_ms <= _PACED_BACKLOG_MS:
+            if len(self._entries) * call_ms <= PACED_BACKLOG_MS:
                 return [group.lanes[lead][0]], "long"
             reason = "paced"
         # Lower priorities would slow a call that has a reserved slot in order to be quick.

@@ -7,25 +7,20 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
+from gateway.scheduling.constants import (
+    BURST_MS,
+    CALL_SLACK_MS,
+    FADE_MS,
+    IDLE_MS,
+    LEARNED_BURST_MS,
+    MAX_DOUBLINGS,
+    PACE_MEMORY_MS,
+    RECENT_MS,
+)
 from gateway.scheduling.local.ranking import Ranking
 from gateway.scheduling.model import Entry, Flow, FlushPolicy, Pace, QuotaWait, Rules, Tuning
 
 PAST = -math.inf
-# GCRA's burst tolerance: unspent quota accumulates for this long.
-BURST_MS = 1000
-# Providers refill tokens by the minute, so a learned token limit needs no finer pace than this.
-LEARNED_BURST_MS = 30_000
-# Makes up for late timers.
-CALL_SLACK_MS = 5
-# A guessed spacing is halved after this long. It fades slowly at first, because finding the
-# limit again costs everyone a pause, and then ever faster.
-FADE_MS = 150_000
-MAX_DOUBLINGS = 4
-RECENT_MS = 10_000
-# A scope's debt can shrink when another group's call is settled, so it is looked at this often.
-RECHECK_MS = 1000
-IDLE_MS = 2000
-PACE_MEMORY_MS = 30_000
 
 
 def spend(clock_ms: float, cost_ms: float, now_ms: float, burst_ms: float) -> float:

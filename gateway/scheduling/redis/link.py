@@ -6,11 +6,9 @@ Nothing here retries or reconnects: a script that is replayed repeats its effect
 
 import asyncio
 import contextlib
-import hashlib
 import itertools
 from collections.abc import Sequence
-from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any
 
 from redis.asyncio.connection import Connection, SSLConnection
 from redis.asyncio.retry import Retry
@@ -29,18 +27,6 @@ _SENTINEL_POLL_S = 1.0
 
 class LinkError(Exception):
     """Redis cannot be used just now. The message says why, and holds no secret."""
-
-
-class Script(NamedTuple):
-    text: str
-    sha: str
-
-
-def load_script(*parts: str) -> Script:
-    """With the #!lua line, a Redis that is full or read-only refuses it before it writes."""
-    folder = resources.files(__package__) / "lua"
-    text = "#!lua\n" + "\n".join((folder / f"{part}.lua").read_text("utf-8") for part in parts)
-    return Script(text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest())
 
 
 def describe(error: BaseException) -> str:

@@ -5,7 +5,6 @@ nothing left over from before can be mistaken for new.
 """
 
 import asyncio
-import hashlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -14,6 +13,12 @@ import msgspec
 
 from gateway.config.redis_url import RedisAddress
 from gateway.config.values import Address
+from gateway.scheduling.constants import (
+    KEY_TTL_MS,
+    MAX_INBOX_MESSAGES,
+    REPLICA_ID_LENGTH,
+    STATE_DROPPED,
+)
 from gateway.scheduling.model import Limits
 from gateway.scheduling.redis.link import (
     Command,
@@ -21,41 +26,19 @@ from gateway.scheduling.redis.link import (
     LinkError,
     accepted,
     connect,
-    load_script,
     locate,
     new_primary,
 )
+from gateway.scheduling.redis.scripts import CACHE_PUT, STEP, Stepper
 
-# Raise it with any change to the keys, records or messages. Replicas of different formats then
-# share a Redis without seeing each other.
-FORMAT = 2
-KEY_TTL_MS = 10_000
-REPLICA_ID_LENGTH = 12
-
-STEP = load_script(
-    "store", "rules", "lanes", "fill", "cut", "submit", "withdraw", "release", "heartbeat", "step"
-)
-CACHE_PUT = load_script("cache_put")
-
-_KEY_NAMES = (
-    *("records", "entries", "payloads", "queue", "heads", "ready0", "ready1", "ready2"),
-    *("timers", "kept", "leases", "replicas"),
-)
 _LINGER_S = 0.002
 _CHECK_S = 0.25
 _CHECKS_PER_HEARTBEAT = 4
 _MAX_SILENT_CHECKS = 4
 _INBOX_BLOCK_MS = 2000
 _MAX_SIDE_CALLS = 4096
-_STATE_DROPPED = -2
 # A script that keeps failing, as under an ACL that lacks a command, would never answer anyone.
 _MAX_DROPS = 3
-
-
-def key_prefix(upstream_name: str, url: str) -> str:
-    """The hash tag is a digest, so that no user's text can alter it."""
-    tag = hashlib.sha256(f"{upstream_name} {url.rstrip('/')}".encode()).hexdigest()[:16]
-    return f"batchgate:{FORMAT}:{{{tag}}}:"
 
 
 class Work(msgspec.Struct):
@@ -87,11 +70,7 @@ class Membership:
         self.replica = os.urandom(REPLICA_ID_LENGTH // 2).hex()
         self.nodes: list[Address] = []
         self._address, self._prefix = address, prefix
-        self._step: Command = (
-            *("EVALSHA", STEP.sha, len(_KEY_NAMES)),
-            *(prefix + name for name in _KEY_NAMES),
-            prefix + "inbox:",
-        )
+        self._stepper = Stepper(prefix, self.replica)
         # Channels, unlike keys, are common to all databases.
         self._presence = f"{prefix}present:{address.db}"
         self._drops = 0
@@ -112,7 +91,9 @@ class Membership:
             for script in (STEP, CACHE_PUT):
                 await main.call("SCRIPT", "LOAD", script.text)
             retire = [("retire", predecessor)] if predecessor else []
-            while (await main.call(*self._step_command(limits, retire, b"")))[0] == _STATE_DROPPED:
+            while (await main.call(*self._stepper.command(limits, retire, b"")))[
+                0
+            ] == STATE_DROPPED:
                 self._count_drop()
             # Replicas are counted as subscribers, which takes no key. An ACL may refuse it.
             await presence.run([("SSUBSCRIBE", self._presence)])
@@ -160,10 +141,6 @@ class Membership:
             self._side.append((command, then))
             self._woken.set()
 
-    def _step_command(self, limits: Limits, operations: list[Any], payloads: bytes) -> Command:
-        arguments = (self.replica, os.urandom(6).hex(), limits, operations)
-        return (*self._step, msgspec.msgpack.encode(arguments), payloads)
-
     def _count_drop(self) -> None:
         self._drops += 1
         if self._drops >= _MAX_DROPS:
@@ -187,15 +164,16 @@ class Membership:
             if last:
                 work.operations.insert(0, ("retire", self.replica))
             commands = [command for command, _ in side]
-            # Results go before the step that closes their lease: see heartbeat.lua's `ask`.
+            # Results go before the step that closes their lease: see heartbeat.lua's `check`.
             for replica, header, blob in work.messages:
                 inbox = f"{self._prefix}inbox:{replica}"
-                commands.append(("XADD", inbox, "MAXLEN", "~", 10_000, "*", "h", header, "b", blob))
+                fields = "h", header, "b", blob
+                commands.append(("XADD", inbox, "MAXLEN", "~", MAX_INBOX_MESSAGES, "*", *fields))
                 commands.append(("PEXPIRE", inbox, KEY_TTL_MS))
             steps, self._timer_fired = bool(work.operations) or self._timer_fired, False
             if steps:
                 commands.append(
-                    self._step_command(self._owner.limits, work.operations, work.payloads)
+                    self._stepper.command(self._owner.limits, work.operations, work.payloads)
                 )
             replies = await self._links[0].run(commands) if commands else []
             for (_, then), reply in zip(side, replies, strict=False):
@@ -204,12 +182,12 @@ class Membership:
             if steps:
                 self._stepped(*accepted(replies[-1]))
 
-    def _stepped(self, wake_ms: int, replicas: int, *messages: bytes) -> None:
+    def _stepped(self, wake_ms: int, replicas: int, messages: list[bytes]) -> None:
         if self._timer:
             self._timer.cancel()
         if wake_ms > 0:
             self._timer = asyncio.get_running_loop().call_later(wake_ms / 1000, self._on_timer)
-        elif wake_ms == _STATE_DROPPED:
+        elif wake_ms == STATE_DROPPED:
             self._owner.state_dropped()
             self._count_drop()
             self.wake()

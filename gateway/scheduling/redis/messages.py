@@ -10,6 +10,18 @@ PermitId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,32}\Z")]
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
+class Submitted(NamedTuple):
+    """One entry of a submit operation."""
+
+    id: str
+    # An age, because the replica's clock is not the server's.
+    age_ms: float
+    items: int
+    tokens: int
+    flags: int
+    payload_bytes: int
+
+
 class Facts(NamedTuple):
     """The fields of a Permit that describe the moment of its flush."""
 
@@ -23,7 +35,7 @@ class Facts(NamedTuple):
     recent_ms: float
 
 
-class Granted(msgspec.Struct, array_like=True, tag="grant"):
+class Granted(msgspec.Struct, array_like=True, tag="permit"):
     """The blob is the remote members' encrypted payloads, one after another."""
 
     id: PermitId

@@ -5,12 +5,19 @@ from itertools import islice
 from typing import Any
 
 from gateway.clock import now_ms
+from gateway.scheduling.constants import BATCH_KEY_LENGTH, DRAINING, REPLICA_ID_LENGTH, URGENT
 from gateway.scheduling.model import Entry
 from gateway.scheduling.redis.encryption import encrypt
-from gateway.scheduling.redis.membership import REPLICA_ID_LENGTH, Work
-from gateway.scheduling.redis.messages import Lost, Results, encode, payload_label, results_label
+from gateway.scheduling.redis.membership import Work
+from gateway.scheduling.redis.messages import (
+    Lost,
+    Results,
+    Submitted,
+    encode,
+    payload_label,
+    results_label,
+)
 
-_URGENT, _DRAINING = 1, 2
 # Keeps one step short, since Redis serves nobody else while it runs.
 _MAX_SUBMITS = 2000
 _MAX_IDS = 2000
@@ -59,7 +66,7 @@ class Outbox:
             for (origin, secret), (ids, responses) in self._results.items()
         ]
         messages += [(origin, encode(Lost(ids)), b"") for origin, ids in self._rejected.items()]
-        submits, payloads = self._submits(_URGENT | _DRAINING if draining else 0)
+        submits, payloads = self._submits(URGENT | DRAINING if draining else 0)
         operations = [*self.operations, *self._id_operations(), *submits]
         self.operations, self._results, self._rejected = [], {}, {}
         if self._overdue:
@@ -93,7 +100,8 @@ class Outbox:
                 payloads.append(encrypted)
                 size += len(encrypted)
             sizes = min(entry.items, 2**31), min(entry.tokens, 2**31)
-            rows += (entry.id, now - entry.arrived_ms, *sizes, flags | entry.urgent, len(encrypted))
+            age_ms, own_flags = now - entry.arrived_ms, flags | URGENT * entry.urgent
+            rows.append(Submitted(entry.id, age_ms, *sizes, own_flags, len(encrypted)))
         for entry in taken:
             del self.unsent[entry]
         submits = [
@@ -107,5 +115,5 @@ class Outbox:
         if entry.payload is not None:
             return entry.group.key
         return hashlib.blake2b(
-            (entry.group.key + self._replica).encode(), digest_size=16
+            (entry.group.key + self._replica).encode(), digest_size=BATCH_KEY_LENGTH // 2
         ).hexdigest()

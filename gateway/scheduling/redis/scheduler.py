@@ -14,6 +14,7 @@ import structlog
 from gateway.clock import now_ms
 from gateway.config.redis_url import RedisAddress
 from gateway.config.values import Address
+from gateway.scheduling.constants import ENTRY_ID_LENGTH, REPLICA_ID_LENGTH
 from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.local.scheduler import LocalScheduler
 from gateway.scheduling.model import (
@@ -40,7 +41,8 @@ _RETRY_S = (0.1, 0.25, 0.5, 1)
 _STABLE_MS = 5000
 _MAX_CHECKED = 2000
 _SIDE_CALL_S = 0.1
-_ENTRY_ID = re.compile(r"[0-9a-f]{22}")
+_ENTRY_ID = re.compile(f"[0-9a-f]{{{ENTRY_ID_LENGTH}}}")
+_SERIAL_LENGTH = ENTRY_ID_LENGTH - REPLICA_ID_LENGTH
 
 
 class RedisScheduler:
@@ -105,7 +107,7 @@ class RedisScheduler:
         if not self._membership:
             self._local.submit(entry)
             return
-        entry.id = f"{self._membership.replica}{next(self._serial):010x}"
+        entry.id = f"{self._membership.replica}{next(self._serial):0{_SERIAL_LENGTH}x}"
         self._pending[entry.id] = entry
         self._outbox.unsent[entry] = None
         self._membership.wake()
@@ -130,7 +132,7 @@ class RedisScheduler:
             self._local.drain()
             return
         for entry_id in self._pending:
-            self._outbox.add_id("hurry", entry_id)
+            self._outbox.add_id("drain", entry_id)
         self._membership.wake()
 
     def release(self, permit: Permit, feedback: Feedback = NO_FEEDBACK) -> None:
@@ -138,11 +140,8 @@ class RedisScheduler:
             self._local.release(permit, feedback)
         elif not permit.released:
             permit.released = True
-            # Lua would take a nil for the end of the list.
-            used, answered, tuning, pace, debits = feedback
-            fields = used or False, answered, tuning or False, pace or False, debits or False
-            operation = ("release", permit.id, *fields)
-            self._outbox.operations.append(operation)
+            self._outbox.operations.append(("release", permit.id, feedback))
+            pace = feedback.pace
             lone = len(permit.members) == 1 and not (
                 permit.overlap or permit.backlog or self._pending
             )
@@ -277,7 +276,7 @@ class RedisScheduler:
         for entry_id in checked:
             entry = self._pending.get(entry_id)
             if entry and entry not in self._outbox.unsent:
-                self._outbox.add_id("ask", entry_id)
+                self._outbox.add_id("check", entry_id)
 
     def _renew(self) -> None:
         # An idle replica writes nothing, so that the keys expire.
@@ -285,7 +284,7 @@ class RedisScheduler:
             rows = [
                 (permit.id, not permit.released, permit.high) for permit in self._running.values()
             ]
-            self._outbox.operations.append(("renew", list(itertools.chain.from_iterable(rows))))
+            self._outbox.operations.append(("renew", rows))
 
     def count_replicas(self, count: int) -> None:
         self._counts[-1] = max(self._counts[-1], count)
@@ -332,13 +331,13 @@ class RedisScheduler:
     def _take_permit(self, message: messages.Granted, blob: bytes) -> None:
         rows = message.rows
         if message.id in self._running:
-            self.drop("grant")
+            self.drop("permit")
             return
         own = self._claim(rows[::3])
         members = [entry for entry in own if entry.group.key == own[0].group.key]
         for entry in own:
             if entry.group.key != own[0].group.key:
-                self.drop("grant")
+                self.drop("permit")
                 self._listener.lost(entry)
         at, view = 0, memoryview(blob)
         for entry_id, flow_id, length in zip(rows[::3], rows[1::3], rows[2::3], strict=False):

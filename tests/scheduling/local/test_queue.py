@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.scheduling.constants import FADE_MS, IDLE_MS, PACE_MEMORY_MS
 from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.local.ranking import Ranking
-from gateway.scheduling.local.state import FADE_MS, IDLE_MS, PACE_MEMORY_MS
 from gateway.scheduling.model import (
     NO_FEEDBACK,
     Feedback,

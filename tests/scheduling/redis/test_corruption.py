@@ -10,7 +10,17 @@ from tests.scheduling.peers import NEVER_MS, SECRET, answer_to, flow, group
 from tests.support.waiting import until
 
 HASHES = ("records", "entries", "payloads")
-SETS = ("queue", "heads", "ready0", "ready1", "ready2", "timers", "kept", "leases", "replicas")
+SETS = (
+    "queue",
+    "heads",
+    "ready0",
+    "ready1",
+    "ready2",
+    "timers",
+    "idle_checks",
+    "leases",
+    "replicas",
+)
 FACTS = ["full", False, 0, 0, 0, 0, 0, 0]
 
 
@@ -146,7 +156,7 @@ MESSAGES = {
     "results swapped": lambda ids: (encode(Results(ids[::-1])), results(ids, ["x", "y"])[1]),
     "results shifted": lambda ids: (encode(Results(["", *ids])), results(ids, ["x", "y"])[1]),
     "expiry": lambda ids: (encode(["expired", ids[0]]), b""),
-    "text in a permit": lambda ids: (encode(["grant", "a\r\nb", FACTS, [ids[0], "", 0]]), b""),
+    "text in a permit": lambda ids: (encode(["permit", "a\r\nb", FACTS, [ids[0], "", 0]]), b""),
 }
 
 
@@ -185,7 +195,9 @@ async def test_a_forged_permit_cannot_mix_batch_keys_or_add_remote_members(damag
     foreign = peer.submit(group(2, NEVER_MS))
     await peer.settle()
     rows = [member.id, "", 0, foreign.id, "", 0, "f" * 22, flow().id, 40, 7, 7, "x", "short"]
-    await site.command("XADD", inbox, "*", "h", encode(["grant", "1", FACTS, rows]), "b", bytes(40))
+    await site.command(
+        "XADD", inbox, "*", "h", encode(["permit", "1", FACTS, rows]), "b", bytes(40)
+    )
     assert (await peer.next()).members == [member]
     assert (peer.losses, peer.scheduler.dropped) == ([foreign], 2)
 

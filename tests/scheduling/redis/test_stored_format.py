@@ -1,6 +1,6 @@
 """What format 2 puts in Redis. Replicas of two releases read it during a rolling upgrade.
 
-If one of these fails, raise FORMAT in membership.py, and then pin the new format here.
+If one of these fails, raise FORMAT in scripts.py, and then pin the new format here.
 """
 
 import re
@@ -8,6 +8,7 @@ import re
 import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from gateway.scheduling.constants import KEY_TTL_MS
 from gateway.scheduling.model import (
     BatchGroup,
     Feedback,
@@ -21,18 +22,20 @@ from gateway.scheduling.model import (
     Tuning,
 )
 from gateway.scheduling.redis import messages
-from gateway.scheduling.redis.membership import FORMAT, KEY_TTL_MS, key_prefix
+from gateway.scheduling.redis.scripts import FORMAT, key_prefix
 from tests.scheduling.peers import NEVER_MS, SECRET, answer_to, group
 from tests.support.waiting import until
 
-KEYS = "entries heads kept leases payloads queue ready0 ready1 ready2 records replicas timers"
+KEYS = (
+    "entries heads idle_checks leases payloads queue ready0 ready1 ready2 records replicas timers"
+)
 RECORD_FIELDS = {
-    "r": "alarm_at alarm_by call_at call_ms expires_at floor general in_flight passes ranked "
-    "swept_at timer_at token_at token_ms waiting",
-    "g": "cut_at expected in_flight items oldest open owes_turn regroup_until rules timer_at "
+    "r": "call_at call_ms expires_at in_flight ranked skips swept_at timer_at token_at token_ms "
+    "unreserved virtual_clock waiting wake_at wake_by",
+    "g": "expected flushed_at in_flight items oldest open reordered return_until rules timer_at "
     "tokens touched tuning urgent",
     "t": "call_at flows request_ms token_at token_ms touched weight",
-    "s": "call_at call_ms cut_at fades in_flight learned_at recent_calls recent_since token_at "
+    "s": "call_at call_ms fades flushed_at in_flight learned_at recent_calls recent_since token_at "
     "token_ms",
     "l": "charges group high ids leader scope slot",
 }
@@ -71,7 +74,7 @@ def test_the_order_of_fields():
 def test_the_bytes_of_headers_and_labels():
     facts = messages.Facts("full", True, 1, 2, 3, 4, 5, 6)
     headers = {
-        b"\x94\xa5grant\xa1a\x98\xa4full\xc3\x01\x02\x03\x04\x05\x06\x93\xa1e\xa1f\x07": (
+        b"\x94\xa6permit\xa1a\x98\xa4full\xc3\x01\x02\x03\x04\x05\x06\x93\xa1e\xa1f\x07": (
             messages.Granted("a", facts, ["e", "f", 7])
         ),
         b"\x92\xa7results\x91\xa1e": messages.Results(["e"]),
@@ -117,10 +120,10 @@ async def test_the_records_of_a_running_call(fleet):
     assert {name[0]: " ".join(sorted(fields)) for name, fields in records.items()} == RECORD_FIELDS
     assert records["g" + KEY.key]["rules"][:6] == [5, 99, 3, 0, True, "cd"]
     assert records["t" + FLOW.tenant]["flows"] == {
-        "1": {"served": 6.5, "pending": 0, "waiting": 0, "in_flight": 0, "ranked": False}
+        "1": {"virtual_time": 6.5, "unsettled": 0, "waiting": 0, "in_flight": 0, "ranked": False}
     }
-    lease = records["l" + permit.id]
-    assert (lease["charges"], lease["ids"][22:]) == ({FLOW.id: [13, 2]}, member.id)
+    lease, charge = records["l" + permit.id], {"flow": FLOW.id, "tokens": 13, "weight": 2}
+    assert (lease["charges"], lease["ids"][22:]) == ([charge], member.id)
     assert await fleet.command("HGET", "entries", member.id) == f"@{permit.id}".encode()
 
 

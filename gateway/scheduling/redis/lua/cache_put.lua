@@ -1,10 +1,10 @@
--- Stores sealed results, and evicts the expired and the oldest until the rest fit.
+-- Stores encrypted results, and evicts the expired and the oldest until the rest fit.
 --
 -- KEYS: the values (a hash, with their total size under "bytes"); their order (by expiry).
--- ARGV: time to live in ms, most bytes, then name, value, name, value, ...
+-- ARGV: time to live in ms, the size limit in bytes, then name, value, name, value, ...
 -- Result: 0. A second run only renews the entries.
 local VALUES, ORDER = KEYS[1], KEYS[2]
-local ttl_ms, most_bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
+local ttl_ms, max_bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
 -- What Redis spends on an entry beyond its value.
 local OVERHEAD = 200
 
@@ -38,7 +38,7 @@ while true do
     break
   end
   expired_left = expired_left - 1
-  if bytes <= most_bytes and (tonumber(oldest[2]) > now or expired_left < 0) then break end
+  if bytes <= max_bytes and (tonumber(oldest[2]) > now or expired_left < 0) then break end
   remove(oldest[1])
 end
 redis.call("HSET", VALUES, "bytes", bytes)

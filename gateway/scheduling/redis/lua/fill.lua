@@ -1,5 +1,13 @@
--- Choosing a batch's members from the lanes of one merge key. fill.py does the same.
-local LENGTH_SPREAD = 1.5
+-- Choosing a batch's members from the lanes of one group, as local/fill.py does.
+--
+-- choose(group, lanes, lead flow id, only high?) returns parsed entries. It leaves them in the
+-- queue, and changes nothing but `group.reordered`.
+--
+-- From store.lua: TENANT, max, min, now, read.
+-- From layout.lua: parse, priority_of, tenant_of.
+-- From gcra.lua: free_at, has_quota, spend_quota.
+-- From rules.lua: group_size.
+-- From lanes.lua: page.
 
 local function next_member(lane)
   local at = lane.at + 1
@@ -12,10 +20,10 @@ local function next_member(lane)
   return lane[at]
 end
 
--- The lanes are kept with the next to be served last.
+-- Lanes are sorted with the next to be served last.
 local function goes_after(a, b)
   if a.rank ~= b.rank then return a.rank > b.rank end
-  return a.served > b.served
+  return a.virtual_time > b.virtual_time
 end
 
 local function insert(lanes, lane)
@@ -27,25 +35,26 @@ local function insert(lanes, lane)
   table.insert(lanes, low, lane)
 end
 
--- The lead's oldest request, then the others by priority and weighted tokens, within quotas.
+-- The lead's oldest request, then the others by priority and virtual time, within their quotas.
 local function fair_order(all_lanes, lead, only_high, items, tokens)
   local lanes, lane, clocks, taken = {}, nil, {}, {}
-  for _, candidate in ipairs(all_lanes) do
-    local priority, tenant = sub(candidate.flow, 1, 1), read("t" .. sub(candidate.flow, 2))
-    candidate.at, candidate.tenant, candidate.served = 0, tenant, tenant.flows[priority].served
-    candidate.rank = priority == sub(lead, 1, 1) and -1 or tonumber(priority)
-    if candidate.flow == lead then
-      lane = candidate
-    elseif priority == "0" or not only_high then
-      lanes[#lanes + 1] = candidate
+  for _, other in ipairs(all_lanes) do
+    local priority, tenant = priority_of(other.flow), read(TENANT .. tenant_of(other.flow))
+    other.at, other.tenant, other.virtual_time = 0, tenant, tenant.flows[priority].virtual_time
+    -- The lead's priority comes first: that is how a starved priority gets its share.
+    other.rank = priority == priority_of(lead) and -1 or tonumber(priority)
+    if other.flow == lead then
+      lane = other
+    elseif priority == HIGH or not only_high then
+      lanes[#lanes + 1] = other
     end
   end
   table.sort(lanes, goes_after)
   assert(lane, "a listed lane is gone")
   while lane do
     local tenant, member = lane.tenant, next_member(lane)
-    local entry = member and parse(member)
-    if entry and (tenant.request_ms > 0 or tenant.token_ms > 0) then
+    local entry = member and parse(member, lane.flow)
+    if entry and has_quota(tenant) then
       clocks[tenant] = clocks[tenant] or { call_at = tenant.call_at, token_at = tenant.token_at }
       if free_at(clocks[tenant]) > now then
         entry = nil
@@ -57,7 +66,7 @@ local function fair_order(all_lanes, lead, only_high, items, tokens)
       items, tokens = items - entry.items, tokens - entry.tokens
       if #taken > 0 and (items < 0 or tokens < 0) then break end
       taken[#taken + 1] = entry
-      lane.served = lane.served + entry.tokens / tenant.weight
+      lane.virtual_time = lane.virtual_time + entry.tokens / tenant.weight
       if #lanes > 0 then
         insert(lanes, lane)
         lane = table.remove(lanes)
@@ -81,10 +90,11 @@ local function fitting(entries, first, items, tokens)
 end
 
 -- Of the next two batches, the short or the long requests: whichever include the first.
-local function by_length(window, items, tokens)
-  local ordered, priority, shortest, longest = {}, sub(window[1].member, 33, 33), math.huge, 0
+-- Nil if that gains nothing, or would delay anyone by more than one batch.
+local function by_length(window, priority, items, tokens)
+  local ordered, shortest, longest = {}, math.huge, 0
   for i, entry in ipairs(window) do
-    if entry.flags % 2 == URGENT or sub(entry.member, 33, 33) ~= priority then return nil end
+    if entry.urgent or priority_of(entry.flow) ~= priority then return nil end
     ordered[i], entry.place, entry.length = entry, i, entry.tokens / entry.items
     shortest, longest = min(shortest, entry.length), max(longest, entry.length)
   end
@@ -101,15 +111,14 @@ local function by_length(window, items, tokens)
   return long
 end
 
-local function choose(group, lanes, lead)
-  local items, tokens = group_size(group), group.rules[MAX_TOKENS]
-  local only_high, owed = RESERVED > 0 and sub(lead, 1, 1) == "0", group.owes_turn
-  group.owes_turn = false
-  if not group.rules[BY_LENGTH] or owed or group.items <= items then
+local function choose(group, lanes, lead, only_high)
+  local items, tokens, in_order = group_size(group), group.rules[RULES.max_tokens], group.reordered
+  group.reordered = false
+  if not group.rules[RULES.by_length] or in_order or group.items <= items then
     return fair_order(lanes, lead, only_high, items, tokens)
   end
   local window = fair_order(lanes, lead, only_high, 2 * items, 2 * tokens)
-  local similar = by_length(window, items, tokens)
-  group.owes_turn = similar ~= nil
+  local similar = by_length(window, priority_of(lead), items, tokens)
+  group.reordered = similar ~= nil
   return similar or fitting(window, 1, items, tokens)
 end

@@ -1,47 +1,62 @@
--- The start of the step script: its keys, the clock, and records that are read and written once.
+-- The start of the step script: its keys, arguments and clock, a write-back cache of records, and
+-- messages to replicas. A step applies one replica's operations and then flushes: see step.lua.
 --
--- KEYS, all under one hash tag. Each holds a member "~", so a missing key means it was lost.
-local RECORDS = KEYS[1]  -- hash: "root", or g(roup) t(enant) s(cope) l(ease) + id -> MessagePack
-local ENTRIES = KEYS[2]  -- hash: entry id -> its member of QUEUE, or "@" + the grant that has it
-local PAYLOADS = KEYS[3] -- hash: entry id -> sealed request body
-local QUEUE = KEYS[4]    -- ordered by name: merge key, flow, arrival, entry id, sizes
-local HEADS = KEYS[5]    -- ordered by name: flow, arrival, entry id, merge key
-local READY = { ["0"] = KEYS[6], ["1"] = KEYS[7], ["2"] = KEYS[8] } -- tenants by weighted tokens
-local TIMERS = KEYS[9]   -- groups and tenants, by when to look at them again
-local KEPT = KEYS[10]    -- records, by when to ask whether they are idle
-local LEASES = KEYS[11]  -- grant ids, by expiry
-local REPLICAS = KEYS[12] -- replica ids, by expiry
--- ARGV: the prefix of inbox keys; MessagePack { replica, nonce, limits, operations }; payloads.
+-- KEYS share one hash tag. Each holds a member "~", so a missing key means that it was lost.
+--   RECORDS      hash: "root", or a kind + an id -> a MessagePack record
+--   ENTRIES      hash: entry id -> its member of QUEUE, or "@" + the permit that has it
+--   PAYLOADS     hash: entry id -> encrypted request body
+--   QUEUE        the waiting entries, sorted by name: see layout.lua
+--   HEADS        the first entries of the lanes that are due, sorted by name: see layout.lua
+--   READY0..2    for each priority, the tenants that have such a lane, by virtual time
+--   TIMERS       groups and tenants, by when to look at them again
+--   IDLE_CHECKS  records, by when to check whether they are idle
+--   LEASES       permit ids, by expiry
+--   REPLICAS     replica ids, by expiry
+-- ARGV: the prefix of inbox keys; MessagePack { replica, nonce, Limits, operations }; payloads.
+--
+-- In every file, an upper-case name that is not defined or listed there is declared by the header
+-- that scripts.py generates: a key, a number from constants.py, or an array's field positions.
 local INBOX, BLOB = ARGV[1], ARGV[3]
-local ME, NONCE, LIMITS, OPERATIONS = unpack(cmsgpack.unpack(ARGV[2]))
-local SLOTS, RESERVED, CALL_MS, TOKEN_MS = unpack(LIMITS)
-RESERVED = math.min(RESERVED, math.max(0, SLOTS - 1))
-
--- A replica is given up before its leases, so what it held is not handed back to it.
-local REPLICA_MS, LEASE_MS, KEY_MS, IDLE_MS = 3000, 4000, 10000, 2000
-local PRIORITIES = { "0", "1", "2" }
+local ME, NONCE, limits, requested = unpack(cmsgpack.unpack(ARGV[2]))
+local READY = { ["0"] = READY0, ["1"] = READY1, ["2"] = READY2 }
+-- The kinds of record.
+local GROUP, TENANT, SCOPE, LEASE = "g", "t", "s", "l"
 
 local call, max, min, sub = redis.call, math.max, math.min, string.sub
-local time = call("TIME")
-local now = time[1] * 1000 + time[2] / 1000
+local now
+do
+  local seconds, microseconds = unpack(call("TIME"))
+  now = seconds * 1000 + microseconds / 1000
+end
 
+-- The upstream's own record, which step.lua loads.
 local root
-local cache, unsaved, changed, reply, operations = {}, {}, {}, { -1, 0 }, {}
+local cache, unsaved, idle_checks = {}, {}, {}
+-- The operations by name, and the batch keys of the groups that they may have made due.
+local operations, changed = {}, {}
+local result = { wake_ms = 0, replicas = 0, messages = {} }
 
 -- Lua's stack holds only a few thousand arguments.
+local MAX_ARGUMENTS = 2000
+
 local function bulk(command, key, list)
-  for first = 1, #list, 2000 do
-    call(command, key, unpack(list, first, min(first + 1999, #list)))
+  for first = 1, #list, MAX_ARGUMENTS do
+    call(command, key, unpack(list, first, min(first + MAX_ARGUMENTS - 1, #list)))
   end
 end
 
 local function bulk_get(key, fields)
   local values = {}
-  for first = 1, #fields, 2000 do
-    local some = call("HMGET", key, unpack(fields, first, min(first + 1999, #fields)))
+  for first = 1, #fields, MAX_ARGUMENTS do
+    local some = call("HMGET", key, unpack(fields, first, min(first + MAX_ARGUMENTS - 1, #fields)))
     for i = 1, #some do values[first + i - 1] = some[i] end
   end
   return values
+end
+
+local function push_pair(list, first, second)
+  local length = #list
+  list[length + 1], list[length + 2] = first, second
 end
 
 local function read(name)
@@ -65,10 +80,9 @@ local function put(name, record)
   return record
 end
 
-local newly_kept = {}
+-- Like `put`, for a record that is deleted once it is idle.
 local function create(name, record)
-  newly_kept[#newly_kept + 1] = now + IDLE_MS
-  newly_kept[#newly_kept + 1] = name
+  push_pair(idle_checks, now + IDLE_MS, name)
   return put(name, record)
 end
 
@@ -78,35 +92,31 @@ local function save()
     local record = cache[name]
     if record then
       horizon = max(horizon, record.call_at or 0, record.token_at or 0)
-      written[#written + 1] = name
-      written[#written + 1] = cmsgpack.pack(record)
+      push_pair(written, name, cmsgpack.pack(record))
     else
       deleted[#deleted + 1] = name
     end
   end
-  -- The keys outlast the latest pause or debt, and the last step.
-  if horizon + KEY_MS - 1000 > root.expires_at then
-    root.expires_at = math.ceil(horizon + KEY_MS)
+  -- The keys outlast the last step, pause or debt. They are renewed at most once a second.
+  if horizon + KEY_TTL_MS - 1000 > root.expires_at then
+    root.expires_at = math.ceil(horizon + KEY_TTL_MS)
     for i = 1, #KEYS do call("PEXPIREAT", KEYS[i], root.expires_at) end
   end
-  written[#written + 1] = "root"
-  written[#written + 1] = cmsgpack.pack(root)
+  push_pair(written, "root", cmsgpack.pack(root))
   bulk("HSET", RECORDS, written)
   bulk("HDEL", RECORDS, deleted)
-  bulk("ZADD", KEPT, newly_kept)
+  bulk("ZADD", IDLE_CHECKS, idle_checks)
 end
 
-local function post(replica, header, blob)
-  local inbox = INBOX .. replica
-  -- Somebody's stray key there must not stop the fleet; its owner will take a new inbox.
-  redis.pcall("XADD", inbox, "MAXLEN", "~", 10000, "*", "h", cmsgpack.pack(header), "b", blob)
-  call("PEXPIRE", inbox, KEY_MS)
+local function send_to_inbox(replica, header, blob)
+  local inbox, packed = INBOX .. replica, cmsgpack.pack(header)
+  -- A stray key there must not stop the fleet. Its owner will move to a new inbox.
+  redis.pcall("XADD", inbox, "MAXLEN", "~", MAX_INBOX_MESSAGES, "*", "h", packed, "b", blob)
+  call("PEXPIRE", inbox, KEY_TTL_MS)
 end
 
-local function tell(replica, header, blob)
-  if replica ~= ME then return post(replica, header, blob) end
-  reply[#reply + 1] = cmsgpack.pack(header)
-  reply[#reply + 1] = blob
+-- The calling replica gets its messages in the result. messages.py defines the headers.
+local function send(replica, header, blob)
+  if replica ~= ME then return send_to_inbox(replica, header, blob) end
+  push_pair(result.messages, cmsgpack.pack(header), blob)
 end
-
-local function origin_of(id) return sub(id, 1, 12) end

@@ -1,46 +1,65 @@
--- What an origin can do about its own requests. A second run of any of them does nothing more.
+-- What an origin can do about its own entries. Each operation takes { entry id, ... }.
+-- A second run changes nothing more.
+--
+-- From store.lua: GROUP, LEASE, ME, bulk_get, call, changed, edit, max, now, operations, read,
+--   send, sub.
+-- From layout.lua: member_arrival, member_flow, member_key, new_member, parse.
+-- From gcra.lua: free_at.
+-- From flows.lua: flow_of.
+-- From lanes.lua: relist, take.
+-- From lease.lua: LEASED, forget_entries.
 
-local function is_waiting(place) return place and sub(place, 1, 1) ~= "@" end
-
-local function remove(member)
-  local key, entry = sub(member, 1, 32), parse(member)
-  local group = edit("g" .. key)
-  relist(key, group, take(key, group, { entry }))
-  forget_entries({ entry.id })
+-- Calls `waiting(entry id, member)` or `leased(entry id, permit id)` for each that Redis knows.
+local function each_entry(ids, waiting, leased)
+  for i, place in ipairs(bulk_get(ENTRIES, ids)) do
+    if place and sub(place, 1, #LEASED) ~= LEASED then
+      waiting(ids[i], place)
+    elseif place and leased then
+      leased(ids[i], sub(place, #LEASED + 1))
+    end
+  end
 end
 
--- withdraw({ entry id, ... }): their callers have left. A leader that has one is told.
+local function remove(id, member)
+  local key = member_key(member)
+  local group = edit(GROUP .. key)
+  relist(key, group, take(key, group, { parse(member, member_flow(member)) }))
+  forget_entries({ id })
+end
+
+-- withdraw: their callers have left. A leader that has one gets { "left", permit id, entry id }.
 operations.withdraw = function(ids)
-  for i, place in ipairs(bulk_get(ENTRIES, ids)) do
-    if is_waiting(place) then
-      remove(place)
-    elseif place then
-      local lease = read("l" .. sub(place, 2))
-      if lease then tell(lease.leader, { "left", sub(place, 2), ids[i] }, "") end
-    end
-  end
+  each_entry(ids, remove, function(id, permit_id)
+    local lease = read(LEASE .. permit_id)
+    if lease then send(lease.leader, { "left", permit_id, id }, "") end
+  end)
 end
 
--- expire({ entry id, ... }): gives up those that are still waiting, and tells which they were.
+-- expire: removes those that are still waiting. The caller gets { "expired", entry id } for each,
+-- with a QuotaWait if the tenant's own quota was holding it.
 operations.expire = function(ids)
-  for i, place in ipairs(bulk_get(ENTRIES, ids)) do
-    if is_waiting(place) then
-      remove(place)
-      tell(ME, { "expired", ids[i], quota_wait(read("t" .. sub(place, 34, 49))) }, "")
-    end
-  end
+  each_entry(ids, function(id, member)
+    remove(id, member)
+    local _, tenant = flow_of(member_flow(member))
+    -- A tenant that is still blocked was held until this very moment.
+    local quota_wait = (tenant.blocked or free_at(tenant) > now) and {
+      [QUOTA_WAIT.quota] = tenant.call_at >= tenant.token_at and "rpm" or "tpm",
+      [QUOTA_WAIT.wait_ms] = max(0, free_at(tenant) - now),
+    } or nil
+    send(ME, { "expired", id, quota_wait }, "")
+  end)
 end
 
--- hurry({ entry id, ... }): their origin is shutting down.
-operations.hurry = function(ids)
-  for i, place in ipairs(bulk_get(ENTRIES, ids)) do
-    if is_waiting(place) then
-      local key, member = sub(place, 1, 32), sub(place, 1, -2) .. string.char(URGENT + LEAVING)
-      local group = edit("g" .. key)
-      group.urgent, changed[key] = group.urgent + 1 - parse(place).flags % 2, true
-      call("ZREM", QUEUE, place)
-      call("ZADD", QUEUE, 0, member)
-      call("HSET", ENTRIES, ids[i], member)
-    end
-  end
+-- drain: their origin is shutting down, so they no longer wait for their batches to fill.
+operations.drain = function(ids)
+  each_entry(ids, function(id, member)
+    local key, entry = member_key(member), parse(member, member_flow(member))
+    local group, arrival, flags = edit(GROUP .. key), member_arrival(member), URGENT + DRAINING
+    local flagged = new_member(key .. entry.flow, arrival, id, entry.items, entry.tokens, flags)
+    if not entry.urgent then group.urgent = group.urgent + 1 end
+    changed[key] = true
+    call("ZREM", QUEUE, member)
+    call("ZADD", QUEUE, 0, flagged)
+    call("HSET", ENTRIES, id, flagged)
+  end)
 end

@@ -1,0 +1,92 @@
+"""The Lua scripts, the keys that they use, and the header generated from Python's constants."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from importlib import resources
+from typing import Any, NamedTuple
+
+from gateway.scheduling import constants, model
+from gateway.scheduling.redis import messages
+from gateway.scheduling.redis.link import Command
+
+# Raise it with any change to the keys, records or messages. Replicas of different formats then
+# share a Redis without seeing each other.
+FORMAT = 2
+
+# lua/store.lua says what each holds.
+_KEY_NAMES = (
+    *("records", "entries", "payloads", "queue", "heads", "ready0", "ready1", "ready2"),
+    *("timers", "idle_checks", "leases", "replicas"),
+)
+# The named tuples that cross as arrays. Lua reads `rules[RULES.max_items]`.
+_ARRAYS = {
+    "LIMITS": model.Limits._fields,
+    "FLOW": model.Flow._fields,
+    "RULES": model.Rules._fields,
+    "TUNING": model.Tuning._fields,
+    "FEEDBACK": model.Feedback._fields,
+    "PACE": model.Pace._fields,
+    "DEBIT": model.Debit._fields,
+    "QUOTA_WAIT": model.QuotaWait._fields,
+    "SUBMITTED": messages.Submitted._fields,
+    "FACTS": messages.Facts._fields,
+}
+# One chunk of Lua, so each file sees the local names of those before it.
+STEP_FILES = (
+    *("store", "layout", "gcra", "rules", "flows", "lanes", "fill", "lease", "flush"),
+    *("submit", "withdraw", "release", "heartbeat", "pick", "step"),
+)
+
+
+class Script(NamedTuple):
+    text: str
+    sha: str
+
+
+def _table(fields: Iterable[tuple[str, int]]) -> str:
+    return "{ " + ", ".join(f"{name} = {value:d}" for name, value in fields) + " }"
+
+
+def _header() -> Iterator[str]:
+    for name, value in vars(constants).items():
+        if name.isupper():
+            yield f"local {name} = {value!r}"
+    for array, fields in _ARRAYS.items():
+        yield f"local {array} = {_table((name, at) for at, name in enumerate(fields, 1))}"
+    yield f"local FLUSH_POLICY = {_table(model.FlushPolicy.__members__.items())}"
+    # As the digits that start flow ids.
+    digits = ", ".join(f'"{priority:d}"' for priority in model.Priority)
+    yield f'local PRIORITIES, HIGH = {{ {digits} }}, "{model.Priority.HIGH:d}"'
+    yield f"local {', '.join(_KEY_NAMES).upper()} = unpack(KEYS)"
+
+
+def _load(files: Iterable[str], header: Iterable[str] = ()) -> Script:
+    """With the #!lua line, a Redis that is full or read-only refuses it before it writes."""
+    folder = resources.files(__package__) / "lua"
+    sources = ((folder / f"{name}.lua").read_text("utf-8") for name in files)
+    text = "\n".join(("#!lua", *header, *sources))
+    return Script(text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest())
+
+
+STEP = _load(STEP_FILES, _header())
+CACHE_PUT = _load(["cache_put"])
+
+
+def key_prefix(upstream_name: str, url: str) -> str:
+    """The hash tag is a digest, so that no user's text can alter it."""
+    tag = hashlib.sha256(f"{upstream_name} {url.rstrip('/')}".encode()).hexdigest()[:16]
+    return f"batchgate:{FORMAT}:{{{tag}}}:"
+
+
+class Stepper:
+    """Builds one replica's calls of the step script."""
+
+    def __init__(self, prefix: str, replica: str) -> None:
+        keys = [prefix + name for name in _KEY_NAMES]
+        self._start: Command = ("EVALSHA", STEP.sha, len(keys), *keys, prefix + "inbox:")
+        self._replica = replica
+
+    def command(self, limits: model.Limits, operations: list[Any], payloads: bytes) -> Command:
+        arguments = (self._replica, os.urandom(6).hex(), limits, operations)
+        return (*self._start, messages.encode(arguments), payloads)
