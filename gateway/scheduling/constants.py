@@ -10,6 +10,10 @@ BURST_MS = 1000
 LEARNED_BURST_MS = 30_000
 # The burst tolerance of call spacing, which only makes up for late timers.
 CALL_SLACK_MS = 5
+# One call is charged at most this much against a token limit that tenants share.
+MAX_CHARGE_MS = 60_000
+# What high priority may spend of such a limit during a debt of lower ones: a tenth of a minute.
+HIGH_ALLOWANCE_MS = 6000
 # A guessed spacing is halved after this long. It fades slowly at first, because finding the
 # limit again costs everyone a pause, and then ever faster.
 FADE_MS = 150_000

@@ -156,6 +156,7 @@ async def assert_nothing_is_left(site):
                 "tokens",
                 "urgent",
                 "unsettled",
+                "listed",
             )
             assert name[0] != "l"
             assert not any(part.get(count) for count in counts), (name, part)

@@ -1,17 +1,30 @@
-"""Choosing a batch's members from the lanes of one batch group. lua/fill.lua does the same."""
+"""Choosing a batch's members from the lanes of one batch group. fill.lua does the same."""
 
 import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from gateway.scheduling.constants import LENGTH_SPREAD
-from gateway.scheduling.local.state import PAST, FlowState, GroupState, TenantState
+from gateway.scheduling.local.gcra import PAST
+from gateway.scheduling.local.state import FlowState, GroupState, TenantState
 from gateway.scheduling.model import Entry
 
 
 class BatchBudget(NamedTuple):
     items: int
-    tokens: int
+    tokens: float
+
+
+def choose(group: GroupState, order: Iterator[Entry], max_tokens: float) -> list[Entry]:
+    """The next batch, from the group's entries in fair order."""
+    budget = BatchBudget(group.size, max_tokens)
+    in_order, group.reordered = group.reordered, False
+    if not group.rules.by_length or in_order or group.items <= budget.items:
+        return _fitting(order, budget)
+    window = _fitting(order, BatchBudget(2 * budget.items, 2 * budget.tokens))
+    similar = _by_length(window, budget)
+    group.reordered = similar is not None
+    return similar or _fitting(window, budget)
 
 
 def fair_order(
@@ -55,7 +68,7 @@ def fair_order(
         heapq.heapreplace(lanes, (rank, virtual_time, place, virtual_time, flow, lane))
 
 
-def fitting(entries: Iterator[Entry] | list[Entry], budget: BatchBudget) -> list[Entry]:
+def _fitting(entries: Iterator[Entry] | list[Entry], budget: BatchBudget) -> list[Entry]:
     """As many from the front as fit, and at least one."""
     taken: list[Entry] = []
     items, tokens = budget
@@ -68,7 +81,7 @@ def fitting(entries: Iterator[Entry] | list[Entry], budget: BatchBudget) -> list
     return taken
 
 
-def by_length(window: list[Entry], budget: BatchBudget) -> list[Entry] | None:
+def _by_length(window: list[Entry], budget: BatchBudget) -> list[Entry] | None:
     """Of the next two batches, the short or the long requests: whichever include the first.
 
     None if that gains nothing, or would delay anyone by more than one batch.
@@ -79,9 +92,9 @@ def by_length(window: list[Entry], budget: BatchBudget) -> list[Entry] | None:
     ordered = sorted(window, key=_length)
     if _length(ordered[-1]) < LENGTH_SPREAD * _length(ordered[0]):
         return None
-    short = fitting(ordered, budget)
+    short = _fitting(ordered, budget)
     long = ordered[len(short) :]
-    if not long or len(fitting(long, budget)) < len(long):
+    if not long or len(_fitting(long, budget)) < len(long):
         return None
     return short if first in short else long
 

@@ -7,19 +7,20 @@ by its weight, and the flow with the lowest goes next.
 A *lane* is one flow's requests in one batch group, oldest first. A group that is due is *open*:
 its lanes are listed under their flows, and the flows with a listed lane are ranked by virtual time.
 The first flow's oldest listed lane leads the next batch. A group that turns out not to be due any
-more is closed, with a timer to look at it again.
+more is closed, with a timer to look at it again. While its scope is in token debt, a group can be
+open for high priority alone.
 """
 
 import math
 import os
 from collections import deque
-from dataclasses import dataclass, field
 
 from gateway.scheduling.constants import IDLE_MS, MAX_SKIPS, PACED_BACKLOG_MS, RECHECK_MS
 from gateway.scheduling.local.capacity import Capacity
-from gateway.scheduling.local.fill import BatchBudget, by_length, fair_order, fitting
+from gateway.scheduling.local.fill import choose, fair_order
+from gateway.scheduling.local.gcra import NO_TOKENS, PAST
 from gateway.scheduling.local.ranking import Ranking
-from gateway.scheduling.local.state import PAST, FlowState, GroupState, ScopeState, TenantState
+from gateway.scheduling.local.state import FlowState, GroupState, Lease, ScopeState, TenantState
 from gateway.scheduling.model import (
     Entry,
     Feedback,
@@ -31,14 +32,7 @@ from gateway.scheduling.model import (
     QuotaWait,
 )
 
-
-@dataclass(slots=True)
-class _Lease:
-    high: bool
-    group: GroupState | None = None
-    scope: ScopeState | None = None
-    # Estimated tokens, and the weight at which they were charged.
-    charges: dict[FlowState, tuple[int, float]] = field(default_factory=dict)
+_ALL = len(Priority)
 
 
 class Queue:
@@ -51,7 +45,7 @@ class Queue:
         self._tenants: dict[str, TenantState] = {}
         self._flows: dict[str, FlowState] = {}
         self._scopes: dict[str, ScopeState] = {}
-        self._leases: dict[str, _Lease] = {}
+        self._leases: dict[str, Lease] = {}
         self._ready: list[Ranking[FlowState]] = [Ranking() for _ in Priority]
         # Each priority's virtual time. A returning flow starts there, so idling earns nothing.
         self._virtual_clock = [0.0 for _ in Priority]
@@ -103,9 +97,9 @@ class Queue:
             lane.insert(place, entry)
         else:
             lane.append(entry)
-        if not group.open:
+        if group.open < _ALL:
             self._changed[group] = None
-        elif lane[0] is entry:
+        if flow.priority < group.open and lane[0] is entry:
             self._list(group, flow)
 
     def remove(self, entry: Entry, now_ms: float) -> bool:
@@ -130,7 +124,7 @@ class Queue:
 
     def adopt(self, permit: Permit) -> None:
         """Count a call that another queue granted."""
-        self._leases[permit.id] = _Lease(permit.high)
+        self._leases[permit.id] = Lease(permit.high)
         self._capacity.hold(high=permit.high)
 
     def release(self, permit: Permit, feedback: Feedback, now_ms: float) -> None:
@@ -138,10 +132,11 @@ class Queue:
         if lease is None:
             return
         self._capacity.free(high=lease.high)
-        excess = 0
+        estimated = used = NO_TOKENS
         for flow, (estimate, weight) in lease.charges.items():
             extra = feedback.used.get(flow.id, estimate) - estimate if feedback.used else 0
-            excess += extra
+            estimated = estimated.plus(flow.priority, estimate)
+            used = used.plus(flow.priority, estimate + extra)
             flow.in_flight -= 1
             flow.unsettled = flow.unsettled - estimate / weight if flow.in_flight else 0
             self._settle(flow, extra, weight, now_ms)
@@ -151,12 +146,12 @@ class Queue:
             if not flow.waiting:
                 self._catch_up(flow)
             self._settle(flow, tokens, flow.tenant.policy.weight, now_ms)
-        self._capacity.spend_tokens(excess, now_ms)
+        self._capacity.tokens.charge(used, now_ms, before=estimated)
         if scope := lease.scope:
             scope.in_flight -= 1
-            scope.spend_tokens(excess * self._replicas, now_ms)
+            scope.tokens.charge(used, now_ms, before=estimated)
             if feedback.pace:
-                scope.learn(feedback.pace, now_ms)
+                scope.learn(feedback.pace, now_ms, self._replicas)
         if group := lease.group:
             group.in_flight -= 1
             group.tuning = feedback.tuning or group.tuning
@@ -174,25 +169,24 @@ class Queue:
             else:
                 self._unblock(woken)
         for group in self._changed:
-            if group.lanes and not group.open and self._is_due(group, now_ms):
-                group.open = True
-                for flow in group.lanes:
-                    self._list(group, flow)
+            if group.lanes and group.open < _ALL:
+                self._review(group, now_ms)
         self._changed.clear()
         permits = []
-        while self._capacity.free_at_ms() <= now_ms and (picked := self._pick(now_ms)):
+        while picked := self._pick(now_ms):
             permits.append(self._dispatch(*picked, now_ms))
         if now_ms - self._swept_ms > IDLE_MS / 2:
             self._forget(now_ms)
         return permits
 
-    def wake_at_ms(self) -> float:
+    def wake_at_ms(self, now_ms: float) -> float:
         """When `flush` should be called next, if nothing is added or released before."""
         wake_ms = self._swept_ms + IDLE_MS if self.records else math.inf
         if self._timers:
             wake_ms = min(wake_ms, self._timers.first()[0])
-        if any(self._ready[: self._capacity.open_priorities()]):
-            wake_ms = min(wake_ms, self._capacity.free_at_ms())
+        for priority, ready in enumerate(self._ready):
+            if ready:
+                wake_ms = min(wake_ms, self._capacity.free_at_ms(priority, now_ms))
         return wake_ms
 
     def _new_flow(self, policy: Flow) -> FlowState:
@@ -217,7 +211,7 @@ class Queue:
 
     def _list(self, group: GroupState, flow: FlowState) -> None:
         lane = group.lanes.get(flow)
-        if lane and group.open:
+        if lane and flow.priority < group.open:
             flow.heads.set(group, lane[0].arrived_ms)
         else:
             flow.heads.discard(group)
@@ -228,19 +222,27 @@ class Queue:
         for flow in tenant.flows.values():
             self._rank(flow)
 
-    def _is_due(self, group: GroupState, now_ms: float) -> bool:
-        """If not, it is closed until it may be."""
-        due_ms = group.due_at_ms(now_ms)
+    def _review(self, group: GroupState, now_ms: float) -> None:
+        """Open it for the priorities for which it is due, and set a timer for the others."""
+        due_ms = high_due_ms = group.due_at_ms(now_ms)
         if scope := self._scopes.get(group.rules.scope):
-            due_ms = max(due_ms, scope.call_at_ms, min(scope.token_at_ms, now_ms + RECHECK_MS))
+            due_ms = high_due_ms = max(due_ms, scope.call_at_ms)
+            due_ms = max(due_ms, min(scope.tokens.at_ms, now_ms + RECHECK_MS))
+            if not scope.tokens.high_allowance(now_ms):
+                high_due_ms = due_ms
         if due_ms <= now_ms:
+            opened = _ALL
             self._timers.discard(group)
-            return True
-        group.open = False
-        self._timers.set(group, due_ms)
-        return False
+        else:
+            opened = int(high_due_ms <= now_ms)
+            self._timers.set(group, due_ms if opened else high_due_ms)
+        if opened != group.open:
+            group.open = opened
+            for flow in group.lanes:
+                self._list(group, flow)
 
     def _front(self, priority: int, now_ms: float) -> tuple[GroupState, FlowState] | None:
+        """The first flow of this priority that has a due lane, and that lane's group."""
         ready = self._ready[priority]
         while ready:
             flow = ready.first()[1]
@@ -249,15 +251,18 @@ class Queue:
                 tenant.blocked = True
                 self._timers.set(tenant, tenant.free_at_ms)
                 ready.discard(flow)
-            elif group.open and self._is_due(group, now_ms):
+                continue
+            self._review(group, now_ms)
+            if priority < group.open:
                 return group, flow
-            else:
-                self._list(group, flow)
         return None
 
     def _pick(self, now_ms: float) -> tuple[GroupState, FlowState] | None:
-        priorities = range(self._capacity.open_priorities())
-        fronts = [front for p in priorities if (front := self._front(p, now_ms))]
+        fronts = []
+        for priority, ready in enumerate(self._ready):
+            may_call = ready and self._capacity.free_at_ms(priority, now_ms) <= now_ms
+            if may_call and (front := self._front(priority, now_ms)):
+                fronts.append(front)
         if not fronts:
             return None
         starved = (front for front in fronts if self._skips[front[1].priority] >= MAX_SKIPS)
@@ -268,36 +273,38 @@ class Queue:
         return picked
 
     def _members(
-        self, group: GroupState, lead: FlowState, call_ms: float, now_ms: float
+        self,
+        group: GroupState,
+        lead: FlowState,
+        scope: ScopeState | None,
+        call_ms: float,
+        now_ms: float,
     ) -> tuple[list[Entry], str]:
         rules, reason = group.rules, group.reason(lead.priority, now_ms)
         if rules.flush is FlushPolicy.WHEN_PACED:
             if len(self._entries) * call_ms <= PACED_BACKLOG_MS:
                 return [group.lanes[lead][0]], "long"
             reason = "paced"
+        allowance = self._capacity.tokens.high_allowance(now_ms)
+        if scope:
+            allowance = min(allowance, scope.tokens.high_allowance(now_ms))
         # Lower priorities would slow a call that has a reserved slot in order to be quick.
-        only_high = bool(self._capacity.limits.reserved) and lead.priority == Priority.HIGH
+        reserved = self._capacity.limits.reserved > 0 and lead.priority == Priority.HIGH
+        only_high = reserved or allowance < math.inf
         order = fair_order(group, lead, only_high=only_high, now_ms=now_ms, replicas=self._replicas)
-        budget = BatchBudget(group.size, rules.max_tokens)
-        in_order, group.reordered = group.reordered, False
-        if not rules.by_length or in_order or group.items <= budget.items:
-            return fitting(order, budget), reason
-        window = fitting(order, BatchBudget(2 * budget.items, 2 * budget.tokens))
-        similar = by_length(window, budget)
-        group.reordered = similar is not None
-        return similar or fitting(window, budget), reason
+        return choose(group, order, min(rules.max_tokens, allowance - rules.base_tokens)), reason
 
     def _dispatch(self, group: GroupState, lead: FlowState, now_ms: float) -> Permit:
         rules, limits = group.rules, self._capacity.limits
         scope = self._scopes.setdefault(rules.scope, ScopeState()) if rules.scope else None
         learned_ms = scope.spacing_ms(now_ms) if scope else 0
         call_ms = max(limits.call_ms, learned_ms * self._replicas)
-        members, reason = self._members(group, lead, call_ms, now_ms)
+        members, reason = self._members(group, lead, scope, call_ms, now_ms)
         self._virtual_clock[lead.priority] = max(
             self._virtual_clock[lead.priority], lead.virtual_time - lead.unsettled
         )
 
-        lease = _Lease(lead.priority == Priority.HIGH, group, scope)
+        lease = Lease(lead.priority == Priority.HIGH, group, scope)
         estimates = {lead: rules.base_tokens}
         for entry in members:
             flow = self._take(entry)[1]
@@ -308,7 +315,9 @@ class Queue:
                 clocks = tenant.after(clocks, entry.tokens, now_ms, self._replicas)
                 tenant.request_at_ms, tenant.token_at_ms = clocks
         lead.tenant.spend_tokens(rules.base_tokens * self._replicas, now_ms)
+        tokens = NO_TOKENS
         for flow, estimate in estimates.items():
+            tokens = tokens.plus(flow.priority, estimate)
             weight = flow.tenant.policy.weight
             lease.charges[flow] = estimate, weight
             flow.virtual_time += estimate / weight
@@ -319,9 +328,8 @@ class Queue:
         if group.lanes and not group.is_full:
             group.oldest_ms = min(lane[0].arrived_ms for lane in group.lanes.values())
 
-        tokens = sum(estimates.values())
         self._capacity.spend_call(now_ms)
-        self._capacity.spend_tokens(tokens, now_ms)
+        self._capacity.tokens.charge(tokens, now_ms)
         if scope:
             scope.charge(tokens, now_ms, self._replicas)
         permit = Permit(
@@ -358,7 +366,7 @@ class Queue:
     def _after_taking(self, group: GroupState, flow: FlowState, now_ms: float) -> None:
         group.touched_ms = flow.tenant.touched_ms = now_ms
         if not group.lanes:
-            group.open, group.reordered, group.oldest_ms = False, False, math.inf
+            group.open, group.reordered, group.oldest_ms = 0, False, math.inf
             self._timers.discard(group)
         self._list(group, flow)
 

@@ -92,7 +92,7 @@ class LocalScheduler:
             if self.queue.remove(entry, now)
         ]
         permits = self.queue.flush(now)
-        wake_ms = self.queue.wake_at_ms()
+        wake_ms = self.queue.wake_at_ms(now)
         if wake_ms < self._timer_ms:
             if self._timer:
                 self._timer.cancel()

@@ -1,6 +1,6 @@
 """The in-process queue's records, and the rules that concern one record alone.
 
-lua/rules.lua is the same rules for Redis. The contract tests hold the two together.
+redis/lua/rules.lua has the same rules. The contract and parity tests hold the two together.
 """
 
 import math
@@ -17,22 +17,9 @@ from gateway.scheduling.constants import (
     PACE_MEMORY_MS,
     RECENT_MS,
 )
+from gateway.scheduling.local.gcra import PAST, CallTokens, TokenLimit, repriced, spend
 from gateway.scheduling.local.ranking import Ranking
 from gateway.scheduling.model import Entry, Flow, FlushPolicy, Pace, QuotaWait, Rules, Tuning
-
-PAST = -math.inf
-
-
-def spend(clock_ms: float, cost_ms: float, now_ms: float, burst_ms: float) -> float:
-    """One GCRA update. A limit allows more whenever its clock is not in the future."""
-    return max(clock_ms, now_ms - burst_ms) + cost_ms if cost_ms else clock_ms
-
-
-def repriced(clock_ms: float, old_ms: float, new_ms: float, now_ms: float) -> float:
-    """A debt is owed in calls or tokens, so the time to pay it changes with the limit."""
-    if clock_ms <= now_ms or not old_ms:
-        return clock_ms
-    return now_ms + (clock_ms - now_ms) * new_ms / old_ms
 
 
 @dataclass(slots=True, eq=False)
@@ -89,16 +76,17 @@ class FlowState:
     unsettled: float = 0
     waiting: int = 0
     in_flight: int = 0
-    # The groups in which it has a lane that may be due, by the age of that lane's head.
+    # The groups in which it has a listed lane, by the age of that lane's head.
     heads: Ranking["GroupState"] = field(default_factory=Ranking)
 
 
 @dataclass(slots=True, eq=False)
 class ScopeState:
+    """What has been learned about the rate limits of one credential and model."""
+
+    tokens: TokenLimit = field(default_factory=lambda: TokenLimit(LEARNED_BURST_MS))
     call_at_ms: float = PAST
-    token_at_ms: float = PAST
     call_ms: float = 0
-    token_ms: float = 0
     fades: bool = False
     learned_at_ms: float = PAST
     recent_calls: int = 0
@@ -108,7 +96,7 @@ class ScopeState:
 
     @property
     def free_at_ms(self) -> float:
-        return max(self.call_at_ms, self.token_at_ms)
+        return max(self.call_at_ms, self.tokens.at_ms)
 
     def spacing_ms(self, now_ms: float) -> float:
         if not self.fades:
@@ -116,31 +104,29 @@ class ScopeState:
         faded = self.call_ms * math.pow(0.5, ((now_ms - self.learned_at_ms) / FADE_MS) ** 3)
         return faded if faded >= 1 else 0
 
-    def spend_tokens(self, tokens: int, now_ms: float) -> None:
-        self.token_at_ms = spend(self.token_at_ms, tokens * self.token_ms, now_ms, LEARNED_BURST_MS)
-
-    def charge(self, tokens: int, now_ms: float, replicas: int) -> None:
+    def charge(self, tokens: CallTokens, now_ms: float, replicas: int) -> None:
         call_ms = self.spacing_ms(now_ms) * replicas
         self.call_at_ms = spend(self.call_at_ms, call_ms, now_ms, CALL_SLACK_MS)
-        self.spend_tokens(tokens * replicas, now_ms)
+        self.tokens.charge(tokens, now_ms)
         if now_ms - self.recent_since_ms > RECENT_MS:
             self.recent_calls, self.recent_since_ms = 0, now_ms
         self.recent_calls += 1
         self.in_flight += 1
         self.flushed_at_ms = now_ms
 
-    def learn(self, pace: Pace, now_ms: float) -> None:
+    def learn(self, pace: Pace, now_ms: float, replicas: int) -> None:
         if pace.call_ms:
             if not self.call_ms:
                 self.call_at_ms = max(self.call_at_ms, self.flushed_at_ms + pace.call_ms)
             self.call_ms, self.fades, self.learned_at_ms = pace.call_ms, pace.fades, now_ms
-        self.token_ms = pace.token_ms or self.token_ms
+        if pace.token_ms:
+            self.tokens.set_rate(pace.token_ms * replicas, now_ms)
         if pace.pause_ms:
             self.call_at_ms = max(self.call_at_ms, now_ms + pace.pause_ms)
             self.recent_calls, self.recent_since_ms = 0, PAST
 
     def is_idle(self, now_ms: float) -> bool:
-        memory_ms = PACE_MEMORY_MS if self.call_ms or self.token_ms else IDLE_MS
+        memory_ms = PACE_MEMORY_MS if self.call_ms or self.tokens.token_ms else IDLE_MS
         return not self.in_flight and max(self.flushed_at_ms, self.free_at_ms) < now_ms - memory_ms
 
 
@@ -153,8 +139,8 @@ class GroupState:
     tokens: int = 0
     urgent: int = 0
     oldest_ms: float = math.inf
-    # Its lanes are listed in their flows' heads.
-    open: bool = False
+    # For this many priorities from the top, its lanes are listed in their flows' heads.
+    open: int = 0
     in_flight: int = 0
     flushed_at_ms: float = PAST
     # Callers just answered who have not come back yet, and until when they are waited for.
@@ -214,3 +200,14 @@ class GroupState:
 
     def is_idle(self, now_ms: float) -> bool:
         return not self.lanes and not self.in_flight and self.touched_ms < now_ms - IDLE_MS
+
+
+@dataclass(slots=True)
+class Lease:
+    """The queue's record of a permit that holds a slot."""
+
+    high: bool
+    group: GroupState | None = None
+    scope: ScopeState | None = None
+    # Estimated tokens, and the weight at which they were charged.
+    charges: dict[FlowState, tuple[int, float]] = field(default_factory=dict)

@@ -34,7 +34,7 @@ _ARRAYS = {
 }
 # One chunk of Lua, so each file sees the local names of those before it.
 STEP_FILES = (
-    *("store", "layout", "gcra", "rules", "flows", "lanes", "fill", "lease", "flush"),
+    *("store", "layout", "gcra", "rules", "flows", "lanes", "heads", "fill", "lease", "flush"),
     *("submit", "withdraw", "release", "heartbeat", "pick", "step"),
 )
 

@@ -167,7 +167,7 @@ class Simulation:
                 origins = [self._callers[entry][0] for entry in permit.members]
                 self._send(permit, replica if replica in origins else origins[0])
             # The event loop's timers count whole milliseconds.
-            self._wake_ms = max(self._queue.wake_at_ms(), self._now_ms) + 0.5
+            self._wake_ms = max(self._queue.wake_at_ms(self._now_ms), self._now_ms) + 0.5
         assert not self._callers, "requests were left unanswered"
         return self._outcome
 

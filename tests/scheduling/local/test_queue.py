@@ -43,7 +43,7 @@ class Driver:
         flushes = []
         while True:
             flushes += [(self.now, permit) for permit in self.queue.flush(self.now)]
-            wake_ms = self.queue.wake_at_ms()
+            wake_ms = self.queue.wake_at_ms(self.now)
             assert wake_ms > self.now, "it would spin"
             if wake_ms > until_ms:
                 self.now = until_ms
@@ -91,6 +91,25 @@ def test_a_tenant_in_debt_is_remembered_until_it_has_paid():
     driver.run(30_000)
     driver.add(1, group(), sender)
     assert driver.moments(100_000) == [60_000]
+
+
+@pytest.mark.parametrize(("estimate", "used"), [(10**9, 10**9), (1, 10**9), (10**9, 60_000)])
+def test_one_call_holds_up_the_upstream_for_a_minute_at_most(estimate, used):
+    driver = Driver(token_ms=1)
+    driver.add(1, group(), tokens=estimate)
+    driver.release(driver.run(0)[0][1], Feedback({flow().id: used}))
+    driver.add(1, group())
+    assert driver.moments(100_000) == [59_000]
+
+
+def test_once_the_lower_debt_is_paid_high_waits_for_what_it_spent():
+    driver = Driver(token_ms=1)
+    driver.add(1, group(), tokens=11_000)
+    driver.run(9999)
+    driver.add(1, group(), flow("b", HIGH), tokens=2000)
+    assert driver.moments(10_000) == [9999]
+    driver.add(1, group(), flow("b", HIGH))
+    assert driver.moments(100_000) == [12_000]
 
 
 def test_a_guessed_pace_fades_slowly_at_first():
@@ -185,7 +204,7 @@ def test_everything_is_forgotten_and_then_it_sleeps(pace, memory_ms):
     driver.run(memory_ms - 1)
     assert driver.queue.records >= 100
     driver.run(memory_ms + 2 * IDLE_MS)
-    assert (driver.queue.records, driver.queue.wake_at_ms()) == (0, math.inf)
+    assert (driver.queue.records, driver.queue.wake_at_ms(driver.now)) == (0, math.inf)
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.none() | st.integers(0, 50)), max_size=200))

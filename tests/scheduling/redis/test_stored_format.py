@@ -30,13 +30,13 @@ KEYS = (
     "entries heads idle_checks leases payloads queue ready0 ready1 ready2 records replicas timers"
 )
 RECORD_FIELDS = {
-    "r": "call_at call_ms expires_at in_flight ranked skips swept_at timer_at token_at token_ms "
-    "unreserved virtual_clock waiting wake_at wake_by",
+    "r": "call_at call_ms expires_at in_flight lower_at ranked skips swept_at timer_at token_at "
+    "token_ms unreserved virtual_clock waiting wake_at wake_by",
     "g": "expected flushed_at in_flight items oldest open reordered return_until rules timer_at "
     "tokens touched tuning urgent",
     "t": "call_at flows request_ms token_at token_ms touched weight",
-    "s": "call_at call_ms fades flushed_at in_flight learned_at recent_calls recent_since token_at "
-    "token_ms",
+    "s": "call_at call_ms fades flushed_at in_flight learned_at lower_at recent_calls "
+    "recent_since token_at token_ms",
     "l": "charges group high ids leader scope slot",
 }
 KEY = BatchGroup(
@@ -120,7 +120,14 @@ async def test_the_records_of_a_running_call(fleet):
     assert {name[0]: " ".join(sorted(fields)) for name, fields in records.items()} == RECORD_FIELDS
     assert records["g" + KEY.key]["rules"][:6] == [5, 99, 3, 0, True, "cd"]
     assert records["t" + FLOW.tenant]["flows"] == {
-        "1": {"virtual_time": 6.5, "unsettled": 0, "waiting": 0, "in_flight": 0, "ranked": False}
+        "1": {
+            "virtual_time": 6.5,
+            "unsettled": 0,
+            "waiting": 0,
+            "listed": 0,
+            "in_flight": 0,
+            "ranked": False,
+        }
     }
     lease, charge = records["l" + permit.id], {"flow": FLOW.id, "tokens": 13, "weight": 2}
     assert (lease["charges"], lease["ids"][22:]) == ([charge], member.id)

@@ -1,7 +1,7 @@
 -- Choosing a batch's members from the lanes of one group, as local/fill.py does.
 --
--- choose(group, lanes, lead flow id, only high?) returns parsed entries. It leaves them in the
--- queue, and changes nothing but `group.reordered`.
+-- choose(group, lanes, lead flow id, only high?, max tokens) returns parsed entries. It leaves them
+-- in the queue, and changes nothing but `group.reordered`.
 --
 -- From store.lua: TENANT, max, min, now, read.
 -- From layout.lua: parse, priority_of, tenant_of.
@@ -111,8 +111,8 @@ local function by_length(window, priority, items, tokens)
   return long
 end
 
-local function choose(group, lanes, lead, only_high)
-  local items, tokens, in_order = group_size(group), group.rules[RULES.max_tokens], group.reordered
+local function choose(group, lanes, lead, only_high, tokens)
+  local items, in_order = group_size(group), group.reordered
   group.reordered = false
   if not group.rules[RULES.by_length] or in_order or group.items <= items then
     return fair_order(lanes, lead, only_high, items, tokens)

@@ -2,7 +2,7 @@
 --
 -- A flow is one tenant's requests of one priority, and is stored inside its tenant's record. Its
 -- virtual time advances by the tokens that it is served, divided by its weight. A flow is ranked in
--- READY while it has a lane in HEADS and its tenant is not blocked by its quota.
+-- READY while it has `listed` lanes in HEADS and its tenant is not blocked by its quota.
 -- Functions for later files only. Each is safe to repeat.
 --
 -- From store.lua: READY, TENANT, call, create, edit, max, min, now, root.
@@ -33,16 +33,16 @@ local function activate(policy)
     request_ms = policy[FLOW.request_ms], token_ms = policy[FLOW.token_ms],
   })
   local flow = tenant.flows[priority]
-    or { virtual_time = 0, unsettled = 0, waiting = 0, in_flight = 0 }
+    or { virtual_time = 0, unsettled = 0, waiting = 0, listed = 0, in_flight = 0 }
   tenant.flows[priority] = flow
   if flow.waiting == 0 then catch_up(id, flow) end
   return flow, tenant
 end
 
-local function rank(id, listed)
+local function rank(id)
   local flow, tenant = flow_of(id)
   local priority = priority_of(id)
-  if listed and flow.waiting > 0 and not tenant.blocked then
+  if flow.listed > 0 and not tenant.blocked then
     if not flow.ranked then
       catch_up(id, flow)
       flow.ranked, root.ranked[priority] = true, root.ranked[priority] + 1

@@ -3,17 +3,20 @@
 --
 -- From store.lua: GROUP, SCOPE, TENANT, create, edit, limits, max, min, now, root.
 -- From layout.lua: member_arrival, origin_of, parse, priority_of, tenant_of.
--- From gcra.lua: has_quota, spend, spend_quota, spend_tokens.
+-- From gcra.lua: add_tokens, charge_limit, has_quota, high_allowance, spend, spend_quota,
+--   spend_tokens.
 -- From rules.lua: flush_reason, group_size, is_full, scope_count_call, scope_spacing.
 -- From flows.lua: flow_of.
--- From lanes.lua: leading_lanes, page, relist, scan, take.
+-- From lanes.lua: lane_head, leading_lanes, scan.
+-- From heads.lua: relist, take.
 -- From fill.lua: choose.
 -- From lease.lua: forget_entries, grant, is_alive.
 
--- Returns each flow's estimate, with the weight at which it was charged, and their total.
+-- Returns each flow's estimate, with the weight at which it was charged, and the call's tokens.
 local function charge_flows(lead, members, base_tokens)
   local charges = { { flow = lead, tokens = base_tokens } }
-  local by_flow, total, id, tenant = { [lead] = unpack(charges) }, 0, nil, nil
+  local by_flow, tokens = { [lead] = unpack(charges) }, { high = 0, lower = 0 }
+  local id, tenant
   for _, entry in ipairs(members) do
     if entry.flow ~= id then id, tenant = entry.flow, edit(TENANT .. tenant_of(entry.flow)) end
     if not by_flow[id] then
@@ -23,39 +26,44 @@ local function charge_flows(lead, members, base_tokens)
     by_flow[id].tokens = by_flow[id].tokens + entry.tokens
     if has_quota(tenant) then spend_quota(tenant, tenant, entry.tokens) end
   end
-  spend_tokens(edit(TENANT .. tenant_of(lead)), base_tokens, BURST_MS)
+  spend_tokens(edit(TENANT .. tenant_of(lead)), base_tokens)
   for _, charge in ipairs(charges) do
     local flow, owner = flow_of(charge.flow)
     local weighted = charge.tokens / owner.weight
     flow.virtual_time, flow.unsettled = flow.virtual_time + weighted, flow.unsettled + weighted
-    flow.in_flight, charge.weight, total = flow.in_flight + 1, owner.weight, total + charge.tokens
+    flow.in_flight, charge.weight = flow.in_flight + 1, owner.weight
+    add_tokens(tokens, priority_of(charge.flow), charge.tokens)
   end
-  return charges, total
+  return charges, tokens
 end
 
 local function scope_for(group)
   local id = group.rules[RULES.scope]
   return id ~= "" and (edit(SCOPE .. id) or create(SCOPE .. id, {
-    call_at = 0, token_at = 0, call_ms = 0, token_ms = 0, learned_at = 0,
+    call_at = 0, token_at = 0, lower_at = 0, call_ms = 0, token_ms = 0, learned_at = 0,
     recent_calls = 0, recent_since = 0, flushed_at = 0, in_flight = 0,
   }))
 end
 
 -- The entries of the next batch, and the reason that it goes now.
-local function next_batch(key, group, lead, call_ms)
+local function next_batch(key, group, scope, lead, call_ms)
   local rules, priority = group.rules, priority_of(lead)
   local reason = flush_reason(group, priority)
   if rules[RULES.flush] == FLUSH_POLICY.WHEN_PACED then
     if root.waiting * call_ms <= PACED_BACKLOG_MS then
-      local head = assert(unpack(page(key .. lead, key .. lead, 1)), "a listed lane is gone")
+      local head = assert(lane_head(key .. lead), "a listed lane is gone")
       return { parse(head, lead) }, "long"
     end
     reason = "paced"
   end
+  local allowance = high_allowance(root, now)
+  if scope then allowance = min(allowance, high_allowance(scope, now)) end
+  local max_tokens = min(rules[RULES.max_tokens], allowance - rules[RULES.base_tokens])
   -- Lower priorities would slow a call that has a reserved slot in order to be quick.
-  local only_high = limits[LIMITS.reserved] > 0 and priority == HIGH
+  local only_high = (limits[LIMITS.reserved] > 0 and priority == HIGH) or allowance < math.huge
   local window = group_size(group) * (rules[RULES.by_length] and 2 or 1)
-  return choose(group, leading_lanes(key, group, priority, window), lead, only_high), reason
+  local lanes = leading_lanes(key, group, priority, window)
+  return choose(group, lanes, lead, only_high, max_tokens), reason
 end
 
 -- Entries whose origin has died have no caller any more.
@@ -78,17 +86,17 @@ local function flush(key, lead)
   local rules, scope, clock = group.rules, scope_for(group), root.virtual_clock
   local learned_ms = scope and scope_spacing(scope) or 0
   local call_ms = max(root.call_ms, learned_ms)
-  local entries, reason = next_batch(key, group, lead, call_ms)
+  local entries, reason = next_batch(key, group, scope, lead, call_ms)
   clock[priority] = max(clock[priority], lead_flow.virtual_time - lead_flow.unsettled)
 
   local flows, members = take(key, group, entries), without_orphans(entries)
   if #members > 0 then
     local charges, tokens = charge_flows(lead, members, rules[RULES.base_tokens])
     root.call_at = spend(root.call_at, root.call_ms, CALL_SLACK_MS)
-    spend_tokens(root, tokens, BURST_MS)
+    charge_limit(root, BURST_MS, tokens)
     if scope then
       scope_count_call(scope)
-      spend_tokens(scope, tokens, LEARNED_BURST_MS)
+      charge_limit(scope, LEARNED_BURST_MS, tokens)
     end
     local lease = {
       slot = true, high = priority == HIGH, group = key, scope = rules[RULES.scope],

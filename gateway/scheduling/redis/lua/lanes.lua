@@ -1,14 +1,7 @@
--- Reading lanes, listing those that are due, and taking entries out of them.
+-- Reading a group's lanes from QUEUE, a page at a time. Nothing here writes.
 --
--- A group that is due is open, and the head of each of its lanes is listed in HEADS. A group that
--- is not due is closed, with a timer. local/queue.py describes the same structure.
--- Functions for later files only. `take` must not be repeated; the others may be.
---
--- From store.lua: GROUP, READY, SCOPE, TENANT, bulk, call, edit, max, min, now, push_pair, read,
---   root.
--- From layout.lua: head_of, member_flow, tenant_of.
--- From rules.lua: due_at.
--- From flows.lua: flow_of, rank, set_timer.
+-- From store.lua: READY, call, min, root.
+-- From layout.lua: member_flow.
 
 local PAGE = 32
 
@@ -16,6 +9,8 @@ local PAGE = 32
 local function page(prefix, after, count)
   return call("ZRANGEBYLEX", QUEUE, "(" .. after, "(" .. prefix .. "~", "LIMIT", 0, count)
 end
+
+local function lane_head(lane) return (unpack(page(lane, lane, 1))) end
 
 -- The group's lanes, each a list of its first few members. `more` says that it may have others.
 local function scan(key)
@@ -58,58 +53,4 @@ local function leading_lanes(key, group, lead_priority, size)
     end
   end
   return scan(key)
-end
-
--- If it is not due, it is closed until it may be.
-local function is_due(key, group)
-  local scope_id = group.rules[RULES.scope]
-  local at, scope = due_at(group), scope_id ~= "" and read(SCOPE .. scope_id)
-  if scope then at = max(at, scope.call_at, min(scope.token_at, now + RECHECK_MS)) end
-  if at <= now then return true end
-  group.open = false
-  if group.timer_at ~= at then set_timer(GROUP .. key, at) end
-  group.timer_at = at
-  return false
-end
-
-local function open_if_due(key)
-  local group = edit(GROUP .. key)
-  if not group or group.items == 0 or group.open or not is_due(key, group) then return end
-  group.open = true
-  local heads = {}
-  for _, lane in ipairs(scan(key)) do
-    push_pair(heads, 0, head_of(lane.head))
-    rank(lane.flow, true)
-  end
-  bulk("ZADD", HEADS, heads)
-end
-
--- Removes entries of one group from the queue. Returns their flows by id, for `relist`.
-local function take(key, group, entries)
-  local members, heads, flows = {}, {}, {}
-  for i, entry in ipairs(entries) do
-    local flow = flows[entry.flow] or flow_of(entry.flow)
-    flows[entry.flow], members[i], heads[i] = flow, entry.member, head_of(entry.member)
-    flow.waiting = flow.waiting - 1
-    group.items, group.tokens = group.items - entry.items, group.tokens - entry.tokens
-    if entry.urgent then group.urgent = group.urgent - 1 end
-  end
-  bulk("ZREM", QUEUE, members)
-  bulk("ZREM", HEADS, heads)
-  root.waiting, group.touched = root.waiting - #entries, now
-  if group.items == 0 then
-    if group.timer_at > 0 then call("ZREM", TIMERS, GROUP .. key) end
-    group.open, group.reordered, group.timer_at = false, false, 0
-  end
-  return flows
-end
-
--- After `take`: lists the new heads of these flows' lanes.
-local function relist(key, group, flows)
-  for id, flow in pairs(flows) do
-    local head = group.open and flow.waiting > 0 and unpack(page(key .. id, key .. id, 1))
-    if head then call("ZADD", HEADS, 0, head_of(head)) end
-    edit(TENANT .. tenant_of(id)).touched = now
-    rank(id, head or flow.ranked)
-  end
 end

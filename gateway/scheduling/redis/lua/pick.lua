@@ -6,9 +6,9 @@
 --
 -- From store.lua: GROUP, ME, READY, TENANT, call, edit, limits, max, min, now, result, root.
 -- From layout.lua: head_key, priority_of, tenant_of.
--- From gcra.lua: free_at.
+-- From gcra.lua: free_at, high_allowance.
 -- From flows.lua: flow_of, rank, set_timer.
--- From lanes.lua: is_due.
+-- From heads.lua: is_open, review.
 
 local NEVER = 2 ^ 52
 
@@ -17,7 +17,9 @@ local function capacity_at(priority)
   local slots, reserved = limits[LIMITS.slots], limits[LIMITS.reserved]
   if slots > 0 and root.in_flight >= slots then return NEVER end
   if priority ~= HIGH and reserved > 0 and root.unreserved >= slots - reserved then return NEVER end
-  return max(now, free_at(root))
+  local at = max(now, root.call_at)
+  if priority == HIGH and high_allowance(root, at) > 0 then return at end
+  return max(at, root.token_at)
 end
 
 -- The batch key and id of the first flow of this priority that has a due lane.
@@ -26,18 +28,18 @@ local function front(priority)
     local id = priority .. unpack(call("ZRANGE", READY[priority], 0, 0))
     local flow, tenant = flow_of(id)
     assert(flow.ranked, "a flow is ranked twice")
-    local head = unpack(call("ZRANGEBYLEX", HEADS, "(" .. id, "(" .. id .. "~", "LIMIT", 0, 1))
-    if not head then
-      rank(id, false)
-    elseif free_at(tenant) > now then
+    if tenant.blocked or free_at(tenant) > now then
       tenant.blocked = true
       set_timer(TENANT .. tenant_of(id), free_at(tenant))
-      rank(id, false)
+      rank(id)
     else
+      local head = unpack(call("ZRANGEBYLEX", HEADS, "(" .. id, "(" .. id .. "~", "LIMIT", 0, 1))
       local key = head_key(head)
       local group = edit(GROUP .. key)
-      if group.open and is_due(key, group) then return key, id end
-      call("ZREM", HEADS, head)
+      assert(is_open(group, id), "a closed group is listed")
+      review(key, group)
+      if is_open(group, id) then return key, id end
+      assert(not call("ZSCORE", HEADS, head), "a listed lane is gone")
     end
   end
 end
@@ -46,8 +48,10 @@ end
 local function pick()
   local key, lead, starved
   for _, priority in ipairs(PRIORITIES) do
-    if capacity_at(priority) > now then break end
-    local front_key, front_id = front(priority)
+    local front_key, front_id
+    if root.ranked[priority] > 0 and capacity_at(priority) <= now then
+      front_key, front_id = front(priority)
+    end
     if front_key then
       local overdue = root.skips[priority] >= MAX_SKIPS
       if not key or (overdue and not starved) then

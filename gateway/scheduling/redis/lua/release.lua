@@ -2,8 +2,8 @@
 --
 -- From store.lua: GROUP, LEASE, SCOPE, TENANT, bulk, call, changed, edit, now, operations, put,
 --   read, root, sub.
--- From layout.lua: tenant_of.
--- From gcra.lua: free_at, spend_tokens.
+-- From layout.lua: priority_of, tenant_of.
+-- From gcra.lua: add_tokens, charge_limit, free_at, spend_tokens.
 -- From rules.lua: scope_learn.
 -- From flows.lua: activate, flow_of, rank, set_timer.
 
@@ -11,9 +11,9 @@
 local function settle(id, extra, weight)
   local flow, tenant = flow_of(id)
   flow.virtual_time, tenant.touched = flow.virtual_time + extra / weight, now
-  spend_tokens(tenant, extra, BURST_MS)
+  spend_tokens(tenant, extra)
   if tenant.blocked then set_timer(TENANT .. tenant_of(id), free_at(tenant)) end
-  if flow.ranked then rank(id, true) end
+  if flow.ranked then rank(id) end
 end
 
 -- release(permit id, Feedback): frees the slot, and replaces the estimates with the tokens used.
@@ -22,23 +22,26 @@ operations.release = function(id, feedback)
   if not lease or not lease.slot then return end
   lease.slot, root.in_flight = false, root.in_flight - 1
   if not lease.high then root.unreserved = root.unreserved - 1 end
-  local used, excess = feedback[FEEDBACK.used] or {}, 0
+  local reported = feedback[FEEDBACK.used] or {}
+  local estimated, used = { high = 0, lower = 0 }, { high = 0, lower = 0 }
   for _, charge in ipairs(lease.charges) do
-    local flow, extra = flow_of(charge.flow), (used[charge.flow] or charge.tokens) - charge.tokens
-    flow.in_flight, excess = flow.in_flight - 1, excess + extra
+    local flow, tokens = flow_of(charge.flow), reported[charge.flow] or charge.tokens
+    add_tokens(estimated, priority_of(charge.flow), charge.tokens)
+    add_tokens(used, priority_of(charge.flow), tokens)
+    flow.in_flight = flow.in_flight - 1
     flow.unsettled = flow.in_flight > 0 and flow.unsettled - charge.tokens / charge.weight or 0
-    settle(charge.flow, extra, charge.weight)
+    settle(charge.flow, tokens - charge.tokens, charge.weight)
   end
   for _, debit in ipairs(feedback[FEEDBACK.debits] or {}) do
     local policy = debit[DEBIT.flow]
     local _, tenant = activate(policy)
     settle(policy[FLOW.id], debit[DEBIT.tokens], tenant.weight)
   end
-  spend_tokens(root, excess, BURST_MS)
+  charge_limit(root, BURST_MS, used, estimated)
   if lease.scope ~= "" then
     local scope, pace = edit(SCOPE .. lease.scope), feedback[FEEDBACK.pace]
     scope.in_flight = scope.in_flight - 1
-    spend_tokens(scope, excess, LEARNED_BURST_MS)
+    charge_limit(scope, LEARNED_BURST_MS, used, estimated)
     if pace then scope_learn(scope, pace) end
   end
   if lease.group then

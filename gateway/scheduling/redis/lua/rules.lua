@@ -3,7 +3,7 @@
 -- change only the records passed to them.
 --
 -- From store.lua: GROUP, SCOPE, max, min, now.
--- From gcra.lua: free_at, spend.
+-- From gcra.lua: free_at, set_token_rate, spend.
 
 local function scope_spacing(scope)
   if not scope.fades then return scope.call_ms end
@@ -24,7 +24,7 @@ local function scope_learn(scope, pace)
     if scope.call_ms == 0 then scope.call_at = max(scope.call_at, scope.flushed_at + call_ms) end
     scope.call_ms, scope.fades, scope.learned_at = call_ms, pace[PACE.fades], now
   end
-  if token_ms > 0 then scope.token_ms = token_ms end
+  if token_ms > 0 then set_token_rate(scope, token_ms) end
   if pause_ms > 0 then
     scope.call_at = max(scope.call_at, now + pause_ms)
     scope.recent_calls, scope.recent_since = 0, 0

@@ -8,9 +8,9 @@
 -- From store.lua: GROUP, ME, bulk, call, changed, edit, limits, max, min, now, operations, read,
 --   requested, result, root, save.
 -- From layout.lua: split_name.
--- From gcra.lua: repriced.
+-- From gcra.lua: repriced, set_token_rate.
 -- From flows.lua: rank.
--- From lanes.lua: open_if_due.
+-- From heads.lua: review.
 -- From lease.lua: REPLICA_MS.
 -- From flush.lua: flush.
 -- From submit.lua: store_submitted.
@@ -28,8 +28,8 @@ local function new_root()
   end
   local function zeros() return { ["0"] = 0, ["1"] = 0, ["2"] = 0 } end
   return {
-    call_at = 0, token_at = 0, call_ms = 0, token_ms = 0, in_flight = 0, unreserved = 0,
-    waiting = 0, virtual_clock = zeros(), skips = zeros(), ranked = zeros(),
+    call_at = 0, token_at = 0, lower_at = 0, call_ms = 0, token_ms = 0, in_flight = 0,
+    unreserved = 0, waiting = 0, virtual_clock = zeros(), skips = zeros(), ranked = zeros(),
     timer_at = NEVER, wake_at = 0, swept_at = now, expires_at = 0,
   }
 end
@@ -43,7 +43,7 @@ local function fire_timers()
       record.timer_at, changed[id] = 0, true
     elseif record then
       record.blocked = false
-      for priority in pairs(record.flows) do rank(priority .. id, true) end
+      for priority in pairs(record.flows) do rank(priority .. id) end
     end
   end
 end
@@ -53,8 +53,8 @@ local function step()
   -- One slot is always open to every priority.
   limits[LIMITS.reserved] = min(limits[LIMITS.reserved], max(0, limits[LIMITS.slots] - 1))
   root.call_at = repriced(root.call_at, root.call_ms, limits[LIMITS.call_ms])
-  root.token_at = repriced(root.token_at, root.token_ms, limits[LIMITS.token_ms])
-  root.call_ms, root.token_ms = limits[LIMITS.call_ms], limits[LIMITS.token_ms]
+  root.call_ms = limits[LIMITS.call_ms]
+  set_token_rate(root, limits[LIMITS.token_ms])
   call("ZADD", REPLICAS, now + REPLICA_MS, ME)
   for _, operation in ipairs(requested) do
     local name = table.remove(operation, 1)
@@ -63,7 +63,10 @@ local function step()
   store_submitted()
   if now - root.swept_at >= SWEEP_MS then sweep() end
   if root.timer_at <= now then fire_timers() end
-  for key in pairs(changed) do open_if_due(key) end
+  for key in pairs(changed) do
+    local group = edit(GROUP .. key)
+    if group and group.items > 0 and group.open < #PRIORITIES then review(key, group) end
+  end
   for _ = 1, MAX_FLUSHES do
     local key, lead = pick()
     if not key then break end

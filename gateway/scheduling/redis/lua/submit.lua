@@ -4,11 +4,13 @@
 -- A second run would count them twice, so it is never sent twice: after any doubt, a replica starts
 -- again under a new id.
 --
--- From store.lua: BLOB, GROUP, TENANT, bulk, call, changed, create, edit, max, min, now,
---   operations, push_pair, root, sub.
+-- From store.lua: BLOB, GROUP, TENANT, bulk, call, changed, create, edit, max, now, operations,
+--   push_pair, root, sub.
 -- From layout.lua: has_flag, head_of, new_member, tenant_of.
 -- From gcra.lua: free_at, repriced.
 -- From flows.lua: activate, rank, set_timer.
+-- From lanes.lua: lane_head.
+-- From heads.lua: is_open.
 
 local blob_at = 1
 -- Arguments for one write to each key, after the step's last submit.
@@ -24,9 +26,22 @@ local function set_policy(tenant, policy)
   tenant.weight, tenant.request_ms, tenant.token_ms = policy[FLOW.weight], request_ms, token_ms
 end
 
+-- Lists the oldest of the new members of a lane, unless the lane has an older head.
+local function list_head(lane, id, flow, member)
+  local current = flow.waiting > 0 and lane_head(lane)
+  if current and head_of(current) < head_of(member) then return end
+  call("ZADD", HEADS, 0, head_of(member))
+  if current then
+    call("ZREM", HEADS, head_of(current))
+  else
+    flow.listed = flow.listed + 1
+    rank(id)
+  end
+end
+
 operations.submit = function(key, rules, policy, rows)
   local group = edit(GROUP .. key) or create(GROUP .. key, {
-    tuning = rules[RULES.tuning], items = 0, tokens = 0, urgent = 0, in_flight = 0,
+    tuning = rules[RULES.tuning], items = 0, tokens = 0, urgent = 0, open = 0, in_flight = 0,
     flushed_at = 0, expected = 0, return_until = 0, timer_at = 0, touched = now,
   })
   local id, flow, tenant = policy[FLOW.id], activate(policy)
@@ -34,7 +49,7 @@ operations.submit = function(key, rules, policy, rows)
   group.rules = rules
   if group.items == 0 then group.oldest = now end
 
-  local lane, first, first_arrival = key .. id, nil, math.huge
+  local lane, first, first_ms = key .. id, nil, math.huge
   for _, row in ipairs(rows) do
     local entry_id, arrival = row[SUBMITTED.id], now - row[SUBMITTED.age_ms]
     local items, tokens, flags = row[SUBMITTED.items], row[SUBMITTED.tokens], row[SUBMITTED.flags]
@@ -48,16 +63,14 @@ operations.submit = function(key, rules, policy, rows)
     end
     group.items, group.tokens = group.items + items, group.tokens + tokens
     if has_flag(flags, URGENT) then group.urgent = group.urgent + 1 end
-    if arrival < first_arrival then first, first_arrival = member, arrival end
+    -- Members sort by whole milliseconds, and then in the order of these rows.
+    if arrival - arrival % 1 < first_ms then first, first_ms = member, arrival - arrival % 1 end
+    if arrival < group.oldest then group.oldest = arrival end
   end
-  group.oldest, group.expected = min(group.oldest, first_arrival), max(0, group.expected - #rows)
-  if group.open then
-    call("ZADD", HEADS, 0, head_of(first))
-  else
-    changed[key] = true
-  end
+  if is_open(group, id) then list_head(lane, id, flow, first) end
+  if group.open < #PRIORITIES then changed[key] = true end
+  group.expected = max(0, group.expected - #rows)
   flow.waiting, root.waiting = flow.waiting + #rows, root.waiting + #rows
-  if group.open then rank(id, true) end
 end
 
 -- Submits come last among a step's operations, so no other operation misses these entries.

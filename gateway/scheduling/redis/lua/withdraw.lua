@@ -6,7 +6,7 @@
 -- From layout.lua: member_arrival, member_flow, member_key, new_member, parse.
 -- From gcra.lua: free_at.
 -- From flows.lua: flow_of.
--- From lanes.lua: relist, take.
+-- From heads.lua: relist, take.
 -- From lease.lua: LEASED, forget_entries.
 
 -- Calls `waiting(entry id, member)` or `leased(entry id, permit id)` for each that Redis knows.
