@@ -10,6 +10,7 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python -m loadtest.demo $(ARGS)

@@ -12,14 +12,13 @@ from gateway import __version__
 from gateway.admin.history import History
 from gateway.admin.routes import admin_app
 from gateway.config.file import DEFAULT, Config, load_config
-from gateway.config.settings import MB, PREFIX, SettingError, Settings
+from gateway.config.settings import PREFIX, SettingError, Settings
 from gateway.config.values import Address
-from gateway.pipeline.admission import AdmissionControl
-from gateway.pipeline.keep_warm import keep_warm
-from gateway.pipeline.planner import Planner
+from gateway.pipeline.submit import Pipeline
 from gateway.server.handler import Handler
 from gateway.telemetry.recorder import Recorder
-from gateway.upstream.client import MAX_HEADER_BYTES, join_url
+from gateway.upstream.client import MAX_HEADER_BYTES
+from gateway.upstream.endpoint import BaseUrl
 
 log = structlog.get_logger()
 
@@ -32,15 +31,12 @@ _QUIET_S = 0.5
 class Gateway:
     def __init__(self, settings: Settings, config: Config, environ: Mapping[str, str]) -> None:
         self.settings, self.config, self._environ = settings, config, environ
-        self.room = AdmissionControl(int(settings.max_queued_mb * MB))
         self.recorder = Recorder(debug=settings.log_level == "debug")
-        self.history = History(self.recorder.metrics, self.room)
-        self.handler = Handler(settings, self.room, self.recorder)
-        self.services: dict[str, Planner] = {}
+        self.pipeline = Pipeline(settings, self.recorder)
+        self.history = History(self.recorder.metrics, self.pipeline.admission)
+        self.handler = Handler(settings, self.pipeline, self.recorder)
         self.ready = False
-        # Upstreams that have left the config but may still have requests.
-        self._retired: list[Planner] = []
-        self._duties: dict[object, asyncio.Task[None]] = {}
+        self._tasks: list[asyncio.Task[None]] = []
         self._server = web.Server(
             self.handler,
             handler_cancellation=True,
@@ -54,9 +50,7 @@ class Gateway:
 
     @property
     def healthy(self) -> bool:
-        fleets = [service.outlet.fleet for service in self.services.values()]
-        stopped = any(duty.done() for duty in self._duties.values())
-        return not stopped and all(fleet.healthy for fleet in fleets if fleet)
+        return self.pipeline.healthy and not any(task.done() for task in self._tasks)
 
     @property
     def addresses(self) -> tuple[Address, Address]:
@@ -69,9 +63,9 @@ class Gateway:
         await self._apply(self.config)
         await _listen(self._proxy, settings.listen, "LISTEN")
         await _listen(self._admin, settings.admin_listen, "ADMIN_LISTEN")
-        self._duties["history"] = asyncio.create_task(self.history.keep())
+        self._tasks.append(asyncio.create_task(self.history.run()))
         if settings.config:
-            self._duties["config"] = asyncio.create_task(self._follow_config(settings.config))
+            self._tasks.append(asyncio.create_task(self._follow_config(settings.config)))
         self.ready = True
         default, (listen, admin) = self.config.upstreams[DEFAULT], self.addresses
         log.info(
@@ -79,7 +73,7 @@ class Gateway:
             version=__version__,
             listen=f"http://{listen}",
             admin=f"http://{admin}",
-            upstream=str(join_url(default.shown_url, "/v1/...")),
+            upstream=str(BaseUrl(default.shown_url).join("/v1/...")),
             kind=default.profile.kind,
             queue=str(settings.redis_url or "in process"),
         )
@@ -88,8 +82,7 @@ class Gateway:
         """Returns when nothing is open, or the time is up."""
         self.ready, self.handler.draining = False, True
         log.info("draining", open=self.handler.open)
-        for service in self._every_service():
-            service.outlet.scheduler.drain()
+        self.pipeline.drain()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.drain_timeout_s):
                 seen = None
@@ -101,52 +94,28 @@ class Gateway:
 
     async def stop(self) -> None:
         self.ready = False
-        for duty in self._duties.values():
-            duty.cancel()
-        await asyncio.gather(*self._duties.values(), return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._proxy.cleanup()
-        await asyncio.gather(*(service.outlet.stop() for service in self._every_service()))
+        await self.pipeline.stop()
         await self._admin.cleanup()
-
-    def _every_service(self) -> list[Planner]:
-        return [*self.services.values(), *self._retired]
 
     def _is_busy(self) -> bool:
         transports = (connection.transport for connection in self._server.connections)
         return bool(
             self.handler.open
-            # A batch may hold nothing but other replicas' requests.
-            or any(service.outlet.batches for service in self._every_service())
+            or self.pipeline.is_busy
             or any(transport and transport.get_write_buffer_size() for transport in transports)
         )
 
     async def _apply(self, config: Config) -> None:
-        services, fresh = {}, []
-        for name, upstream in config.upstreams.items():
-            service = self.services.get(name)
-            before = service and service.outlet.upstream
-            if not (
-                service and before and (before.url, before.kind) == (upstream.url, upstream.kind)
-            ):
-                service = Planner(upstream, self.settings, self.room, self.recorder)
-                fresh.append(service)
-            services[name] = service
-        # Until they are in use they count as retired, so that a stop in between finds them.
-        self._retired += fresh
-        await asyncio.gather(*(service.outlet.scheduler.start() for service in fresh))
-        self._retired = [s for s in self._every_service() if s not in services.values()]
-        for service in self._retired:
-            if duty := self._duties.pop(service, None):
-                duty.cancel()
-        for name, service in services.items():
-            service.outlet.reconfigure(config.upstreams[name])
-            if name != DEFAULT and service in fresh:
-                self._duties[service] = asyncio.create_task(keep_warm(service))
+        await self.pipeline.configure(config)
         # Before callers' own names use up the label's values.
         for name in config.tenants:
             self.recorder.metrics.tenant.admit(name)
-        self.config, self.services = config, services
-        self.handler.configure(config, services)
+        self.config = config
+        self.handler.configure(config)
 
     async def _follow_config(self, path: str) -> None:
         # Unknown at first: the file may have changed since it was read.
@@ -159,9 +128,7 @@ class Gateway:
             if stamp == settled and stamp != applied and self.ready:
                 applied = stamp
                 await self._reload()
-            for service in [s for s in self._retired if not (s.open or s.outlet.batches)]:
-                await service.outlet.stop()
-                self._retired.remove(service)
+            await self.pipeline.stop_retired()
 
     async def _reload(self) -> None:
         try:

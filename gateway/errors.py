@@ -1,9 +1,7 @@
-"""The gateway's own errors, and the shapes in which each API's clients expect them."""
+"""The gateway's own errors. Each API writes them in its own shape."""
 
 from collections.abc import Sequence
 from enum import Enum
-
-import orjson
 
 
 class Code(Enum):
@@ -40,36 +38,20 @@ class GatewayError(Exception):
         message: str = "",
         *,
         status: int = 0,
-        advice: Sequence[tuple[str, str]] = (),
+        retry_headers: Sequence[tuple[str, str]] = (),
     ) -> None:
-        """`advice` is the upstream's headers about trying again."""
+        """`retry_headers` say whether and when to try again."""
         super().__init__(message or code.message)
-        self.code, self.advice = code, advice
+        self.code, self.retry_headers = code, retry_headers
         self.status = status or code.status
 
     @property
     def headers(self) -> list[tuple[str, str]]:
-        headers = [("Content-Type", "application/json"), *self.advice]
+        headers = [("Content-Type", "application/json")]
+        if self.retry_headers:
+            return [*headers, *self.retry_headers]
         if self.code in (Code.queue_full, Code.queue_timeout):
-            headers.append(("Retry-After", "1"))
-        elif self.status < 500 and self.status != 429 and not self.advice:
-            headers.append(("X-Should-Retry", "false"))
+            return [*headers, ("Retry-After", "1")]
+        if self.status < 500 and self.status != 429:
+            return [*headers, ("X-Should-Retry", "false")]
         return headers
-
-    def body(self, path: str) -> bytes:
-        """The error as the API behind this path would write it."""
-        code, message = self.code, f"batchgate: {self}"
-        if is_anthropic(path):
-            error = {"type": code.kind, "message": message, "code": code.name}
-            return orjson.dumps({"type": "error", "error": error})
-        if path.endswith(("/v1/embed", "/v2/embed")):
-            return orjson.dumps({"message": message, "code": code.name})
-        if path.endswith(("/embed", "/api/embeddings", "/api/chat", "/api/generate")):
-            return orjson.dumps({"error": message, "error_type": code.name})
-        return orjson.dumps(
-            {"error": {"message": message, "type": code.kind, "param": None, "code": code.name}}
-        )
-
-
-def is_anthropic(path: str) -> bool:
-    return "/v1/messages" in path or path.startswith("/messages")

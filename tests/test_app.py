@@ -95,8 +95,8 @@ async def test_a_leader_that_stops_in_mid_call_fails_no_guest(launch, upstream, 
     [remote] = spawn(embed_all(origin, ["guest"]))
     await until(lambda: origin.waiting)
     [own] = spawn(leader.embed("own"))
-    await until(lambda: leader.outlet.batches and upstream.calls)
-    await leader.outlet.stop()
+    await until(lambda: leader.dispatcher.batches and upstream.calls)
+    await leader.dispatcher.stop()
     upstream.release()
     await remote
     assert (await own).status == 500

@@ -10,9 +10,12 @@ groups:
           summary: "{{ $labels.instance }} cannot be scraped"
           description: Check that it runs, and that Prometheus may reach its admin port.
 
+      # A tenant that is over its own quota also gets 503, which is no outage.
       - alert: BatchgateErrors
         expr: |
-          sum by (job, upstream) (rate(batchgate_requests_total{status=~"5.."}[5m]))
+          sum by (job, upstream) (
+            rate(batchgate_requests_total{status=~"5.."}[5m])
+              or -rate(batchgate_quota_timeouts_total[5m]))
             / sum by (job, upstream) (rate(batchgate_requests_total[5m])) > 0.05
         for: 5m
         labels: {severity: critical}

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from gateway.batching.base import SHORT_TOKENS
-from gateway.pipeline.diagnostics import Diagnostics, Part
+from gateway.pipeline.diagnostics import Diagnostics, KeyPart
 
 # By kind: what keeps the requests apart, and what to change. {} is the header's or field's name.
 _DIFFERENCES = {
@@ -43,17 +43,17 @@ _PROMPT = (
     "date or a name, out of the system prompt and earlier turns.",
 )
 _SPECIAL = {
-    Part("field", "model"): (
+    KeyPart("field", "model"): (
         "The body field {} differs",
         "Each model has its own batches. If two names mean one model, use one of them.",
     ),
-    Part("field", "messages"): _PROMPT,
-    Part("field", "system"): _PROMPT,
-    Part("header", "content-type"): (
+    KeyPart("field", "messages"): _PROMPT,
+    KeyPart("field", "system"): _PROMPT,
+    KeyPart("header", "content-type"): (
         "The header {} differs",
         "It is never ignored. Have all callers send exactly application/json.",
     ),
-    Part("header", "origin"): (
+    KeyPart("header", "origin"): (
         "The header {} differs",
         "It is never ignored. Remove it in the proxy that is in front of the gateway.",
     ),
@@ -99,7 +99,7 @@ _ALONE = {
     "urgent": (
         "The request would not wait",
         "High priority, and a queue timeout close to BATCHGATE_MAX_WAIT_MS, do not wait for "
-        "company. Keep them for requests that need it.",
+        "a batch. Keep them for requests that need it.",
     ),
     "asked": ("The caller asked to go alone", "Remove X-Batchgate-Mode: direct to let it merge."),
     "fallback": (
@@ -114,10 +114,10 @@ _GROUPS = {
 }
 
 
-def explain(apart: Diagnostics, now_ms: float, *, has_redis: bool) -> list[dict[str, Any]]:
-    """What keeps merge keys apart, then why requests went alone; the most common first."""
+def explain(diagnostics: Diagnostics, now_ms: float, *, has_redis: bool) -> list[dict[str, Any]]:
+    """What keeps batch keys apart, then why requests went alone; the most common first."""
     rows: list[dict[str, Any]] = []
-    for part, finding in sorted(apart.findings.items(), key=lambda pair: -pair[1].keys):
+    for part, finding in sorted(diagnostics.findings.items(), key=lambda pair: -pair[1].keys):
         what, advice = _SPECIAL.get(part) or _DIFFERENCES[part.kind]
         rows.append(
             {
@@ -130,7 +130,7 @@ def explain(apart: Diagnostics, now_ms: float, *, has_redis: bool) -> list[dict[
             }
         )
     alone: Counter[str] = Counter()
-    for reason, count in apart.alone.items():
+    for reason, count in diagnostics.alone.items():
         alone[_GROUPS.get(reason, reason)] += count
     for cause, count in alone.most_common():
         if cause in _ALONE:

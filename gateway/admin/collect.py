@@ -1,7 +1,7 @@
 """The metrics as OpenTelemetry's data, made when they are scraped or exported."""
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry.sdk.metrics.export import (
     AggregationTemporality,
@@ -13,15 +13,13 @@ from opentelemetry.sdk.metrics.export import (
     Sum,
 )
 
+from gateway.admin.state import GatewayState
 from gateway.telemetry.series import Table
-
-if TYPE_CHECKING:
-    from gateway.app import Gateway
 
 _CUMULATIVE = AggregationTemporality.CUMULATIVE
 
 
-def collect(gateway: "Gateway") -> list[Metric]:
+def collect(gateway: GatewayState) -> list[Metric]:
     """A copy that another thread may read. Call it on the gateway's loop."""
     _read_states(gateway)
     metrics, now_ns = gateway.recorder.metrics, time.time_ns()
@@ -32,22 +30,22 @@ def collect(gateway: "Gateway") -> list[Metric]:
     ]
 
 
-def _read_states(gateway: "Gateway") -> None:
+def _read_states(gateway: GatewayState) -> None:
     metrics = gateway.recorder.metrics
-    metrics.held[()].value = gateway.room.held_bytes
+    metrics.held[()].value = gateway.pipeline.admission.held_bytes
     for cell in metrics.queue_depth.series.values():
         cell.value = 0
-    for lane, count in (gateway.history.waiting() or {("default", "normal"): 0}).items():
-        metrics.queue_depth[lane].value += count
+    for flow, count in (gateway.history.waiting() or {("default", "normal"): 0}).items():
+        metrics.queue_depth[flow].value += count
     # An upstream that has left the config must not go on reporting its last state.
     for table in (metrics.redis_up, metrics.redis_replicas, metrics.redis_dropped):
         table.clear()
         table.series.clear()
-    for name, service in gateway.services.items():
-        if fleet := service.outlet.fleet:
-            metrics.redis_up[name].value = int(fleet.state == "shared")
-            metrics.redis_replicas[name].value = fleet.replicas
-            metrics.redis_dropped[name].value += fleet.dropped
+    for name, planner in gateway.pipeline.planners.items():
+        if redis := planner.dispatcher.redis:
+            metrics.redis_up[name].value = int(redis.state == "shared")
+            metrics.redis_replicas[name].value = redis.replicas
+            metrics.redis_dropped[name].value += redis.dropped
 
 
 def _data(table: Table[Any], began_ns: int, now_ns: int) -> Sum | Gauge | Histogram:

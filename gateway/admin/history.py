@@ -13,10 +13,10 @@ from gateway.telemetry.series import OTHER, pooled, total
 KEPT_S = 180
 
 _TICK_S = 0.1
-_MOST_LANES = 8
+_MAX_FLOWS = 8
 
 
-class Moment(NamedTuple):
+class Snapshot(NamedTuple):
     """The running totals at one time."""
 
     at_s: float
@@ -27,18 +27,18 @@ class Moment(NamedTuple):
     sizes: Sequence[int]
     waits: Sequence[int]
     lags: Sequence[int]
-    # The mean number waiting since the moment before, by tenant and priority.
+    # The mean number waiting since the snapshot before, by tenant and priority.
     queued: Sequence[tuple[str, str, float]]
 
 
 class History:
-    def __init__(self, metrics: Metrics, room: AdmissionControl) -> None:
-        self._metrics, self._room = metrics, room
+    def __init__(self, metrics: Metrics, admission: AdmissionControl) -> None:
+        self._metrics, self._admission = metrics, admission
         self._queued: Counter[tuple[str, str]] = Counter()
         self._ticks, self.began_s = 0, time.monotonic()
-        self.moments = deque([self.now()], maxlen=KEPT_S + 1)
+        self.snapshots = deque([self.now()], maxlen=KEPT_S + 1)
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
         """Runs until cancelled."""
         lag = self._metrics.loop_lag[()]
         while True:
@@ -48,26 +48,26 @@ class History:
             lag.add(max(0, now_s - due_s))
             self._queued.update(self.waiting())
             self._ticks += 1
-            if now_s - self.moments[-1].at_s >= 1 - _TICK_S / 2:
-                self.moments.append(self.now())
+            if now_s - self.snapshots[-1].at_s >= 1 - _TICK_S / 2:
+                self.snapshots.append(self.now())
                 self._queued, self._ticks = Counter(), 0
 
     def waiting(self) -> Counter[tuple[str, str]]:
         """By tenant, as it is labelled, and priority."""
         waiting: Counter[tuple[str, str]] = Counter()
-        for tenant, counts in self._room.depth.items():
+        for tenant, counts in self._admission.depth.items():
             label = self._metrics.tenant.admit(tenant)
             for priority, count in zip(PRIORITIES, counts, strict=True):
                 if count:
                     waiting[label, priority] += count
         return waiting
 
-    def now(self) -> Moment:
+    def now(self) -> Snapshot:
         metrics = self._metrics
-        lanes: Counter[tuple[str, str]] = Counter()
+        flows: Counter[tuple[str, str]] = Counter()
         for rank, ((tenant, priority), count) in enumerate(self._queued.most_common()):
-            lanes[tenant if rank < _MOST_LANES else OTHER, priority] += count
-        return Moment(
+            flows[tenant if rank < _MAX_FLOWS else OTHER, priority] += count
+        return Snapshot(
             time.monotonic(),
             total(metrics.requests),
             total(metrics.calls),
@@ -75,5 +75,5 @@ class History:
             pooled(metrics.batch_size, SIZES),
             pooled(metrics.queue_wait, WAITS_S),
             pooled(metrics.loop_lag, LAGS_S),
-            [(*lane, round(count / self._ticks, 1)) for lane, count in lanes.items()],
+            [(*flow, round(count / self._ticks, 1)) for flow, count in flows.items()],
         )

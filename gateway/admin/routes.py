@@ -6,24 +6,21 @@ import hashlib
 import re
 from functools import cache
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 import orjson
 from aiohttp import web
 
 from gateway.admin.collect import collect
+from gateway.admin.state import GatewayState
 from gateway.admin.stats import stats
 from gateway.telemetry import prometheus
-
-if TYPE_CHECKING:
-    from gateway.app import Gateway
 
 _ALWAYS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
-def admin_app(gateway: "Gateway") -> web.Application:
+def admin_app(gateway: GatewayState) -> web.Application:
     async def healthz(_: web.Request) -> web.Response:
-        return _verdict(gateway.healthy, "a background duty has stopped")
+        return _verdict(gateway.healthy, "a background task has stopped")
 
     async def readyz(_: web.Request) -> web.Response:
         # Redis has no say: its outage would take every replica out of rotation at once.

@@ -2,27 +2,25 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gateway import __version__
 from gateway.admin.advice import explain
-from gateway.admin.history import Moment
+from gateway.admin.history import Snapshot
+from gateway.admin.state import GatewayState
 from gateway.clock import now_ms
 from gateway.telemetry.metrics import LAGS_S, PRIORITIES, SIZES, WAITS_S
 from gateway.telemetry.series import Number, Table, quantile, total
-
-if TYPE_CHECKING:
-    from gateway.app import Gateway
 
 Json = dict[str, Any]
 
 _RECENT_S = 60
 
 
-def stats(gateway: "Gateway") -> Json:
+def stats(gateway: GatewayState) -> Json:
     metrics, history = gateway.recorder.metrics, gateway.history
-    now, moments = history.now(), list(history.moments)
-    start = next((each for each in moments if now.at_s - each.at_s <= _RECENT_S), moments[-1])
+    now, snapshots = history.now(), list(history.snapshots)
+    start = next((each for each in snapshots if now.at_s - each.at_s <= _RECENT_S), snapshots[-1])
     failed = [cell.value for key, cell in metrics.requests.series.items() if key[2][0] == "5"]
     listen, has_redis = gateway.settings.listen, bool(gateway.settings.redis_url)
     if gateway.ready and not listen.port:
@@ -47,11 +45,11 @@ def stats(gateway: "Gateway") -> Json:
         "history": [
             _between(before, after)
             | {"ago_s": round(now.at_s - after.at_s, 1), "queued": after.queued}
-            for before, after in pairwise(moments)
+            for before, after in pairwise(snapshots)
         ],
-        "upstreams": [_upstream(gateway, name) for name in gateway.services],
+        "upstreams": [_upstream(gateway, name) for name in gateway.pipeline.planners],
         "tenants": _tenants(gateway),
-        "not_merged": explain(gateway.recorder.apart, now_ms(), has_redis=has_redis),
+        "not_merged": explain(gateway.pipeline.diagnostics, now_ms(), has_redis=has_redis),
     }
 
 
@@ -68,7 +66,7 @@ def _quantile_ms(share: float, counts: Sequence[int], bounds_s: Sequence[float])
     return None if value_s is None else round(value_s * 1000, 1)
 
 
-def _between(before: Moment, after: Moment) -> Json:
+def _between(before: Snapshot, after: Snapshot) -> Json:
     seconds, waits = max(after.at_s - before.at_s, 0.1), _added(before.waits, after.waits)
     return {
         "requests_per_s": round((after.requests - before.requests) / seconds, 2),
@@ -77,7 +75,7 @@ def _between(before: Moment, after: Moment) -> Json:
     }
 
 
-def _recent(before: Moment, after: Moment) -> Json:
+def _recent(before: Snapshot, after: Snapshot) -> Json:
     sizes, calls = _added(before.sizes, after.sizes), after.calls - before.calls
     return _between(before, after) | {
         "seconds": round(after.at_s - before.at_s),
@@ -90,21 +88,21 @@ def _recent(before: Moment, after: Moment) -> Json:
     }
 
 
-def _upstream(gateway: "Gateway", name: str) -> Json:
-    outlet = gateway.services[name].outlet
-    fleet = outlet.fleet
+def _upstream(gateway: GatewayState, name: str) -> Json:
+    dispatcher = gateway.pipeline.planners[name].dispatcher
+    redis = dispatcher.redis
     return {
         "name": name,
-        "url": outlet.upstream.shown_url,
-        "kind": outlet.profile.kind,
-        "in_flight": outlet.calls.in_flight.value,
-        "queue": outlet.scheduler.state,
-        "replicas": fleet.replicas if fleet else 1,
-        "dropped": fleet.dropped if fleet else 0,
+        "url": dispatcher.upstream.shown_url,
+        "kind": dispatcher.upstream.profile.kind,
+        "in_flight": dispatcher.sender.in_flight,
+        "queue": dispatcher.scheduler.state,
+        "replicas": redis.replicas if redis else 1,
+        "dropped": redis.dropped if redis else 0,
     }
 
 
-def _tenants(gateway: "Gateway") -> list[Json]:
+def _tenants(gateway: GatewayState) -> list[Json]:
     metrics = gateway.recorder.metrics
     rows: dict[str, Json] = {}
 

@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import msgspec
 
+from gateway.batching.tokens import safely_under
+from gateway.batching.usage import Usage
 from gateway.config.profiles import Profile
 
 Json = dict[str, Any]
@@ -53,14 +55,18 @@ class BatchInput:
     # What the batcher wants to remember of this one caller.
     extra: Any = None
 
+    def estimate(self, batch_size: int) -> Usage:
+        """Its part of a call that holds this many inputs."""
+        own = sum(self.sizes)
+        return Usage(own + self.base_tokens // batch_size, self.tokens - own, estimated=True)
+
 
 class Part(NamedTuple):
     """One member's share of a merged response."""
 
     body: bytes
     # Its share of the upstream's token counts; None if the upstream gave none.
-    input_tokens: int | None = None
-    output_tokens: int = 0
+    usage: Usage | None = None
     # Replacements for reply headers that count the whole call.
     headers: tuple[tuple[str, str], ...] = ()
 
@@ -139,4 +145,5 @@ class Batcher(ABC):
 
     def token_budget(self, batch_input: BatchInput, profile: Profile) -> int | None:
         """The most that `BatchInput.tokens` may add up to in a call that holds this input."""
-        return profile.max_tokens
+        cap = profile.max_tokens
+        return safely_under(cap) if cap and batch_input.variant != "tokens" else cap

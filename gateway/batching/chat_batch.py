@@ -8,11 +8,11 @@ import orjson
 from gateway.batching.base import SHORT_TOKENS, Batcher, BatchInput, Json, MergedCall
 from gateway.batching.choices import (
     MAX_ANSWER_TOKENS,
-    USUAL_ANSWER_TOKENS,
     MergedChoices,
     choice_bytes,
 )
-from gateway.batching.items import can_share, estimate_tokens, is_text_part, output_limit
+from gateway.batching.items import can_share, is_text_part, output_limit
+from gateway.batching.tokens import DEFAULT_OUTPUT_TOKENS, estimate_output, estimate_tokens
 from gateway.config.profiles import Profile
 
 _MESSAGE_FRAME_TOKENS = 4
@@ -64,15 +64,15 @@ class ChatBatch(Batcher):
         if not can_share(shared, _SHARED_LISTS):
             return None
         limit = output_limit(shared)
-        answer = limit if limit and limit <= MAX_ANSWER_TOKENS else USUAL_ANSWER_TOKENS
+        limit = limit if limit and limit <= MAX_ANSWER_TOKENS else None
         alternatives = (shared.get("top_logprobs") or 0) if shared.get("logprobs") else None
         return BatchInput(
             [messages],
             shared,
             "conversation",
             [size],
-            tokens=size + answer,
-            reply_bytes=choice_bytes(answer, alternatives),
+            tokens=size + estimate_output(limit),
+            reply_bytes=choice_bytes(limit or DEFAULT_OUTPUT_TOKENS, alternatives),
             short=limit is not None and limit <= SHORT_TOKENS,
         )
 

@@ -11,16 +11,14 @@ from gateway.batching import raw_json
 from gateway.batching.base import BatchInput, Json, MergedCall, Part, SplitError
 from gateway.batching.choice_index import ChoiceIndexMap, numbered
 from gateway.batching.raw_json import Fields
-from gateway.batching.usage import add_usage, apportion, count_tokens, share_usage, zero_usage
+from gateway.batching.tokens import BYTES_PER_TOKEN
+from gateway.batching.usage import add_usage, apportion, read_usage, share_usage, zero_usage
 from gateway.config.profiles import Profile
 
-# Charged for an answer without a limit, until its usage is known.
-USUAL_ANSWER_TOKENS = 256
 # A limit above this is no guide to an answer's length.
 MAX_ANSWER_TOKENS = 2**24
 
-_BYTES_PER_TOKEN = 4
-_PIECE = re.compile(r"[A-Za-z]{1,8}|\S")
+_WORD = re.compile(r"[A-Za-z]{1,8}|\S")
 
 
 def choice_bytes(tokens: int, alternatives: Any) -> int:
@@ -59,7 +57,7 @@ class MergedChoices(MergedCall):
         for member, (own, share) in enumerate(zip(index_map.choices, shares, strict=True)):
             choices = raw_json.array(numbered(rows[index], index - own.start) for index in own)
             rest = raw_json.closing((head + annotations.get(member, b""), prefix), share)
-            parts.append(Part(b'{"choices":' + choices + rest, *count_tokens(share.get("usage"))))
+            parts.append(Part(b'{"choices":' + choices + rest, read_usage(share.get("usage"))))
         return parts
 
     def _share(self, counts: Json, rows: Sequence[Fields]) -> list[Json]:
@@ -67,7 +65,8 @@ class MergedChoices(MergedCall):
         firsts = rows[:: index_map.n]
         exact = [_length(row.get("prompt_token_ids")) for row in firsts]
         input_counts = index_map.sum_by_prompts(exact if all(exact) else index_map.sizes)
-        output_counts = self._outputs(rows, count_tokens(counts.get("usage"))[1])
+        usage = read_usage(counts.get("usage"))
+        output_counts = self._outputs(rows, usage.output_tokens if usage else 0)
         return share_usage(counts, input_counts, index_map.sum_by_choices(output_counts))
 
     def _outputs(self, rows: Sequence[Fields], total: int | None = None) -> list[int]:
@@ -99,7 +98,7 @@ class MergedChoices(MergedCall):
         else:
             message = raw_json.decode(raw_json.OBJECT, row["message"])
             size = sum(len(raw) for name, raw in message.items() if name != "role")
-        tokens = size // _BYTES_PER_TOKEN
+        tokens = size // BYTES_PER_TOKEN
         if self._shared.get("echo") and "text" in row:
             tokens -= self._index_map.sizes[index // self._index_map.n]
         return max(1, min(tokens, self._limit or tokens))
@@ -112,9 +111,9 @@ class MergedChoices(MergedCall):
         """
         index_map = self._index_map
         shares = [counts, *(zero_usage(counts) for _ in index_map.prompts[1:])]
-        input_tokens, output_tokens = count_tokens(counts.get("usage"))
-        if input_tokens is None:
+        if (usage := read_usage(counts.get("usage"))) is None:
             return shares
+        input_tokens, output_tokens = usage.input_tokens, usage.output_tokens
         sizes = [_count_words(item) for batch_input in self._inputs for item in batch_input.items]
         input_counts = [max(1, round(input_tokens * size / sizes[0])) for size in sizes]
         output_counts = self._outputs(rows)
@@ -154,7 +153,7 @@ class MergedChoices(MergedCall):
                 bodies.append(b'{"choices":[%s]%s' % (row, raw_json.closing(head, counts)))
                 usages.append(counts.get("usage"))
             body = bodies[0] if len(own) == 1 else raw_json.array(bodies)
-            parts.append(Part(body, *count_tokens(reduce(add_usage, usages))))
+            parts.append(Part(body, read_usage(reduce(add_usage, usages))))
         return parts
 
 
@@ -169,7 +168,7 @@ def _take_choices(fields: Fields) -> list[Fields]:
 
 def _count_words(prompt: Any) -> int:
     """Tracks a tokenizer across prose, digits and CJK, which a length in bytes does not."""
-    return _PIECE.subn("", prompt)[1] if type(prompt) is str else len(prompt)
+    return _WORD.subn("", prompt)[1] if type(prompt) is str else len(prompt)
 
 
 def _length(raw: Raw | None) -> int:

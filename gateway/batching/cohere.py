@@ -7,7 +7,7 @@ from gateway.batching import raw_json
 from gateway.batching.base import BatchInput, Json, SplitError
 from gateway.batching.embeddings import vector_bytes
 from gateway.batching.lists import ListBatcher, ListResponse
-from gateway.batching.usage import count_tokens
+from gateway.batching.usage import Usage, read_usage
 from gateway.config.profiles import Profile
 
 _COUNTED = ("billed_units", "tokens", "cached_tokens")
@@ -31,8 +31,8 @@ class CohereEmbed(ListBatcher):
         copies = len(types) if types and type(types) is list else 1
         return copies * vector_bytes(shared.get("output_dimension"))
 
-    def tokens_in(self, counts: Json) -> tuple[int | None, int]:
-        return count_tokens(counts.get("meta", {}).get("billed_units"))
+    def usage_in(self, counts: Json) -> Usage | None:
+        return read_usage(counts.get("meta", {}).get("billed_units"))
 
     def read(self, raw: bytes, count: int) -> ListResponse:
         fields = raw_json.decode(raw_json.OBJECT, raw)

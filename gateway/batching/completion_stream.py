@@ -10,7 +10,7 @@ from gateway.batching.choice_index import ChoiceIndexMap, numbered, take_index
 from gateway.batching.choices import is_llamacpp
 from gateway.batching.raw_json import Fields
 from gateway.batching.sse import DONE, Event, EventReader, encode_event
-from gateway.batching.usage import add_usage, count_tokens, share_usage
+from gateway.batching.usage import Usage, add_usage, read_usage, share_usage
 from gateway.config.profiles import Profile
 
 # The fields that every chunk repeats, whoever it is for.
@@ -111,7 +111,7 @@ class CompletionDemux:
     def _on_chunk(self, fields: Fields) -> list[StreamChunk]:
         rows = raw_json.decode(raw_json.OBJECTS, fields.pop("choices", None))
         raw_usage = fields.pop("usage", None)
-        usage = _read_usage(raw_usage)
+        usage = _decode_usage(raw_usage)
         prefix = raw_json.take_id_prefix(fields) if raw_json.is_filled(fields.get("id")) else None
         annotations = self._index_map.take_annotations(fields)
         unusual = {name: raw for name, raw in fields.items() if name not in _ENVELOPE}
@@ -215,14 +215,14 @@ class CompletionDemux:
                 return None
             if index % self._index_map.n:
                 # Each choice repeats its prompt's tokens, which are billed once.
-                output_tokens = count_tokens(usage)[1]
+                output_tokens = (read_usage(usage) or Usage()).output_tokens
                 usage = {name: usage[name] for name in usage if not name.startswith("prompt")}
                 usage["total_tokens"] = output_tokens
             total = add_usage(total, usage)
         return total
 
 
-def _read_usage(raw: Any) -> Json | None:
+def _decode_usage(raw: Any) -> Json | None:
     usage = raw_json.decode(raw_json.VALUE, raw) if raw_json.is_filled(raw) else None
     if usage is not None and type(usage) is not dict:
         raise SplitError("the usage is not an object")

@@ -9,12 +9,12 @@ from gateway.batching.base import SHORT_TOKENS, Batcher, BatchInput, Demux, Json
 from gateway.batching.choice_index import choices_per_prompt
 from gateway.batching.choices import (
     MAX_ANSWER_TOKENS,
-    USUAL_ANSWER_TOKENS,
     MergedChoices,
     choice_bytes,
 )
 from gateway.batching.completion_stream import CompletionDemux
 from gateway.batching.items import can_share, read_items
+from gateway.batching.tokens import DEFAULT_OUTPUT_TOKENS, estimate_output
 from gateway.config.profiles import Profile
 
 _MAX_CHOICES = 128
@@ -69,7 +69,7 @@ class Completions(Batcher):
         stream = shared.get("stream") is True
         wants_usage = stream and _take_usage_option(shared)
         limit = _limit(shared)
-        answer = USUAL_ANSWER_TOKENS if limit is None else limit
+        answer = DEFAULT_OUTPUT_TOKENS if limit is None else limit
         prompts, used, n = len(items.values), sum(items.sizes), choices_per_prompt(shared)
         echoed = used // prompts if shared.get("echo") or shared.get("prompt_logprobs") else 0
         alternatives = shared.get("prompt_logprobs") or shared.get("logprobs")
@@ -78,7 +78,7 @@ class Completions(Batcher):
             shared,
             items.variant,
             items.sizes,
-            tokens=used + prompts * max(n, shared.get("best_of") or 1) * answer,
+            tokens=used + estimate_output(limit, prompts * max(n, shared.get("best_of") or 1)),
             reply_bytes=prompts * n * choice_bytes(answer + echoed, alternatives),
             stream=stream,
             short=stream or (limit is not None and limit <= SHORT_TOKENS),

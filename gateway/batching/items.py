@@ -1,4 +1,4 @@
-"""Reading a request's items and estimating what they cost, without a tokenizer."""
+"""Reading a request's items, and deciding whether its other fields can be shared."""
 
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from gateway.batching.base import Json
+from gateway.batching.tokens import estimate_tokens
 
 # The caller names its request, and the server builds the reply's id or its own records on that.
 _REQUEST_NAMES = ("rid", "request_id")
@@ -15,11 +16,6 @@ class Items(NamedTuple):
     values: list[Any]
     variant: str
     sizes: list[int]
-
-
-def estimate_tokens(text: str) -> int:
-    """Errs high: prose runs at four bytes a token, but code and CJK are much denser."""
-    return len(text) // 3 + 1 if text.isascii() else len(text.encode()) // 2 + 1
 
 
 def _is_text(value: Any) -> bool:

@@ -14,7 +14,7 @@ import orjson
 
 from gateway.batching.base import Batcher, BatchInput, Json, MergedCall, Part
 from gateway.batching.items import can_share, read_items
-from gateway.batching.usage import apportion, count_tokens, share_usage
+from gateway.batching.usage import Usage, apportion, read_usage, share_usage
 from gateway.config.profiles import Profile
 
 # TEI's count of a call's tokens, and on its own routes the only one.
@@ -54,8 +54,8 @@ class ListBatcher(Batcher):
     def row_bytes(self, shared: Json) -> int:
         """The expected size of one item's result."""
 
-    def tokens_in(self, counts: Json) -> tuple[int | None, int]:
-        return count_tokens(counts.get("usage"))
+    def usage_in(self, counts: Json) -> Usage | None:
+        return read_usage(counts.get("usage"))
 
     def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         shared = body.copy()
@@ -119,10 +119,10 @@ class MergedList(MergedCall):
         for member, (places, counts) in enumerate(zip(self._places, shares, strict=True)):
             body = batcher.write(listed.head, [listed.rows[place] for place in places], counts)
             own = tuple(column[member] for column in columns) if columns else ()
-            used, made = batcher.tokens_in(counts)
-            if used is None:
-                used = next((int(share) for name, share in own if name == TOKENS_HEADER), None)
-            parts.append(Part(body, used, made, own))
+            usage = batcher.usage_in(counts)
+            if usage is None:
+                usage = next((Usage(int(n)) for name, n in own if name == TOKENS_HEADER), None)
+            parts.append(Part(body, usage, own))
         return parts
 
     def _weights(self) -> list[int]:

@@ -7,7 +7,7 @@ from gateway.batching import raw_json
 from gateway.batching.base import Json
 from gateway.batching.embeddings import vector_bytes
 from gateway.batching.lists import ListBatcher, ListResponse
-from gateway.batching.usage import count_tokens
+from gateway.batching.usage import Usage, read_usage
 
 
 class OllamaEmbed(ListBatcher):
@@ -17,8 +17,8 @@ class OllamaEmbed(ListBatcher):
     def row_bytes(self, shared: Json) -> int:
         return vector_bytes(shared.get("dimensions"))
 
-    def tokens_in(self, counts: Json) -> tuple[int | None, int]:
-        return count_tokens(counts)
+    def usage_in(self, counts: Json) -> Usage | None:
+        return read_usage(counts)
 
     def read(self, raw: bytes, count: int) -> ListResponse:
         fields = raw_json.decode(raw_json.OBJECT, raw)

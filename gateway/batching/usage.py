@@ -1,9 +1,7 @@
-"""Dividing one call's token counts among its members, and adding them up again."""
+"""Token counts: reading them in any provider's words, and dividing them among members."""
 
 from collections.abc import Sequence
-from typing import Any
-
-from gateway.batching.base import Json
+from typing import Any, NamedTuple
 
 _OUTPUT_WORDS = ("completion", "output", "reasoning")
 _ADDENDS = (("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens"))
@@ -14,7 +12,29 @@ _PART_OF = {
     "num_cached_tokens": "prompt_tokens",
     "prompt_token_details": "prompt_tokens",
 }
-_CACHED_INPUT = ("cache_creation_input_tokens", "cache_read_input_tokens")
+_INPUT = ("prompt_tokens", "input_tokens", "prompt_eval_count", "promptTokenCount")
+_OUTPUT = ("completion_tokens", "output_tokens", "eval_count", "candidatesTokenCount")
+_TOTAL = ("total_tokens", "totalTokenCount")
+_CACHED = ("cached_tokens", "prompt_cache_hit_tokens", "cachedContentTokenCount")
+_MAX_COUNT = 2**31
+
+
+class Usage(NamedTuple):
+    """The tokens of one request or call."""
+
+    # Includes the cached ones.
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    # The part of the cached ones that the provider leaves out of its rate limits.
+    exempt_tokens: int = 0
+    # The upstream did not report it.
+    estimated: bool = False
+
+    @property
+    def limited_tokens(self) -> int:
+        """What counts toward a token limit or quota."""
+        return self.input_tokens - self.exempt_tokens + self.output_tokens
 
 
 def apportion(total: int, weights: Sequence[int], *, minimum: int = 0) -> list[int]:
@@ -96,23 +116,52 @@ def zero_usage(usage: Any) -> Any:
     return 0 if type(usage) in (int, float) else usage
 
 
-def count_tokens(usage: Json | None) -> tuple[int | None, int]:
-    """Input and output tokens in a usage object of any provider. Input is None if it has none."""
-    if type(usage) is not dict:
-        return None, 0
-    output = _count(usage, "completion_tokens", "output_tokens", "eval_count") or 0
-    given = _count(usage, "prompt_tokens", "prompt_eval_count")
-    if given is None and (given := _count(usage, "input_tokens")) is not None:
-        # Anthropic counts cached input apart.
-        given += sum(_count(usage, name) or 0 for name in _CACHED_INPUT)
-    if given is None and (total := _count(usage, "total_tokens")) is not None:
-        given = max(0, total - output)
-    return given, output
+def divide(total: Usage, weights: Sequence[Usage]) -> list[Usage]:
+    """Shares of `total`, its input in proportion to their input, and its output to their output."""
+    inputs = apportion(total.input_tokens, [each.input_tokens for each in weights])
+    outputs = apportion(total.output_tokens, [each.output_tokens for each in weights])
+    cached = apportion(total.cached_tokens, inputs)
+    columns = inputs, outputs, cached, apportion(total.exempt_tokens, cached)
+    return [Usage(*row, total.estimated) for row in zip(*columns, strict=True)]
 
 
-def _count(usage: Json, *names: str) -> int | None:
+def read_usage(counts: Any) -> Usage | None:
+    """The tokens in a usage object of any provider. None if it has no counts."""
+    if type(counts) is not dict:
+        return None
+    own = _read_counts(counts)
+    if type(counts.get("iterations")) is not list:
+        return own
+    # Anthropic leaves some steps of a turn, such as compaction, out of its top-level counts.
+    steps = [_read_counts(step) for step in counts["iterations"] if type(step) is dict]
+    summed = Usage._make([*(sum(step[at] for step in steps if step) for at in range(4)), False])
+    return summed if own is None or summed.limited_tokens > own.limited_tokens else own
+
+
+def _read_counts(counts: dict[str, Any]) -> Usage | None:
+    prompt, output, total = _count(counts, _INPUT), _count(counts, _OUTPUT), _count(counts, _TOTAL)
+    if prompt is None and output is None and total is None:
+        return None
+    input_tokens, exempt = prompt or 0, 0
+    details = counts.get("prompt_tokens_details") or counts.get("input_tokens_details")
+    cached = _count(details if type(details) is dict else counts, _CACHED) or 0
+    if "cache_read_input_tokens" in counts or "cache_creation_input_tokens" in counts:
+        read = _count(counts, ("cache_read_input_tokens",)) or 0
+        cached = read or cached
+        if "prompt_tokens" not in counts:
+            # Anthropic counts what it read from its cache, and wrote to it, apart from the input.
+            input_tokens += read + (_count(counts, ("cache_creation_input_tokens",)) or 0)
+            exempt = read
+    # A total above its parts holds hidden reasoning, or else an input that was not itemised.
+    rest = max(0, (total or 0) - input_tokens - (output or 0))
+    if not prompt or (output is None and "thoughtsTokenCount" not in counts):
+        input_tokens, rest = input_tokens + rest, 0
+    return Usage(input_tokens, (output or 0) + rest, min(cached, input_tokens), exempt)
+
+
+def _count(counts: dict[str, Any], names: Sequence[str]) -> int | None:
     for name in names:
-        value = usage.get(name)
-        if type(value) is int and 0 <= value < 2**32:
-            return value
+        value = counts.get(name)
+        if (type(value) is int or type(value) is float) and value >= 0:
+            return int(min(value, _MAX_COUNT))
     return None

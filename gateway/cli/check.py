@@ -4,16 +4,17 @@ import asyncio
 import dataclasses
 from typing import Any
 
+from gateway.apis import anthropic, paths
+from gateway.apis.registry import find_route
 from gateway.config.file import Config, Upstream
 from gateway.config.redis_url import RedisAddress
 from gateway.config.settings import DEFINITIONS, Settings
 from gateway.errors import GatewayError
-from gateway.pipeline.request import make_route
 from gateway.scheduling.model import Limits
 from gateway.scheduling.redis.link import LinkError
 from gateway.scheduling.redis.membership import Membership
 from gateway.scheduling.redis.scripts import key_prefix
-from gateway.upstream.client import Client
+from gateway.upstream.endpoint import Endpoint
 
 _TIMEOUT_S = 10
 
@@ -70,29 +71,30 @@ async def try_connections(settings: Settings, config: Config) -> list[tuple[bool
 
 
 async def _try_redis(address: RedisAddress) -> tuple[bool, str]:
-    session = Membership(address, key_prefix("check", ""))
+    membership = Membership(address, key_prefix("check", ""))
     try:
-        await session.open(Limits(), (), None)
+        await membership.open(Limits(), (), None)
     except (LinkError, TimeoutError) as error:
         return False, f"Redis {address}: {str(error) or 'no answer'}"
     finally:
-        await session.close()
+        await membership.close()
     return True, f"Redis {address}: runs the queue's script"
 
 
 async def _try_upstream(upstream: Upstream) -> tuple[bool, str]:
     """Asks for the model list, which costs nothing."""
-    client, label = Client(upstream.url, _TIMEOUT_S), f"Upstream {upstream.shown_url}"
-    headers = [("anthropic-version", "2023-06-01")] if upstream.profile.kind == "anthropic" else []
-    route = make_route(upstream, "/v1/models", headers, (), b"")
+    endpoint = Endpoint(upstream.url, upstream.api_key, upstream.profile, _TIMEOUT_S)
+    client, label = endpoint.client, f"Upstream {upstream.shown_url}"
+    version = anthropic.MESSAGES.required_headers if upstream.profile.kind == "anthropic" else ()
+    headers = endpoint.authorised(find_route("GET", paths.MODEL_LIST).api, version)
     try:
-        answer = await client.send("GET", route.url, route.headers, None)
-        answer.close()
+        response = await client.send("GET", endpoint.url.join(paths.MODEL_LIST), headers, None)
+        response.close()
     except GatewayError as error:
         return False, f"{label}: {error} ({type(error.__cause__).__name__})"
     finally:
         await client.close()
-    status = answer.status
+    status = response.status
     if status == 401 and upstream.api_key:
         return False, f"{label}: refuses the key (401 for the model list)"
     note = "; callers bring their own keys" if status in (401, 403) and not upstream.api_key else ""

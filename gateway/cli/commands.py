@@ -12,11 +12,13 @@ import secrets
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 import structlog
 import uvloop
 
 from gateway import __version__
+from gateway.admin.collect import collect
 from gateway.app import Gateway
 from gateway.cli import check
 from gateway.cli.compare import command as compare
@@ -119,8 +121,8 @@ def _warnings(settings: Settings, config: Config) -> list[str]:
     warnings = unknown_variables(os.environ, config.variables)
     if settings.redis_url and not settings.fleet_secret:
         warnings.append(
-            f"{PREFIX}FLEET_SECRET is not set: what goes through Redis is sealed with the upstream "
-            "credential alone, so it is readable by whoever can guess that"
+            f"{PREFIX}FLEET_SECRET is not set: what goes through Redis is encrypted with the "
+            "upstream credential alone, so it is readable by whoever can guess that"
         )
     return warnings
 
@@ -158,7 +160,7 @@ def _allow_many_sockets() -> None:
 
 async def _serve(settings: Settings, config: Config) -> None:
     gateway = Gateway(settings, config, os.environ)
-    export = Export(gateway)
+    export = Export(gateway.recorder, partial(collect, gateway))
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)

@@ -263,8 +263,8 @@ class _File:
 
     def _tenant(self, name: str, table: Any) -> Tenant:
         where = f"tenants.{name}"
-        given = self._table(where, table, _TENANT_KEYS)
-        tenant = Tenant(**{"max_priority": "normal", **given})
+        fields = self._table(where, table, _TENANT_KEYS)
+        tenant = Tenant(**{"max_priority": "normal", **fields})
         digests = [digest.lower() for digest in tenant.key_sha256]
         if tenant.key_env:
             digests.append(key_digest(self._secret(f"{where}.key_env", tenant.key_env)))
@@ -274,14 +274,14 @@ class _File:
         where = f"upstreams.{name}"
         if name == DEFAULT:
             self._refuse(f"{where} is {PREFIX}UPSTREAM_URL: choose another name")
-        given = self._table(where, table, _UPSTREAM_KEYS)
-        if "url" not in given:
+        fields = self._table(where, table, _UPSTREAM_KEYS)
+        if "url" not in fields:
             self._refuse(f"{where}.url is missing: it must be {values.HTTP_URL.allowed}")
         inherited: dict[str, Any] = {
             "max_batch_size": default.max_batch_size,
             "max_wait_ms": default.max_wait_ms,
         }
-        upstream = Upstream(name, **(inherited | given))
+        upstream = Upstream(name, **(inherited | fields))
         if bool(upstream.keep_warm_s) != bool(upstream.keep_warm_model):
             self._refuse(f"{where}: keep_warm_s and keep_warm_model must be set together")
         if not _leaves_a_slot(upstream):

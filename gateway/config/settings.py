@@ -78,7 +78,7 @@ class Settings:
         secret=True,
     )
     fleet_secret: str | None = _setting(
-        values.TEXT, None, "Mixed into the keys that seal what goes through Redis.", secret=True
+        values.TEXT, None, "Mixed into the keys that encrypt what goes through Redis.", secret=True
     )
     max_batch_size: int = _setting(
         BATCH_SIZES,
@@ -89,12 +89,14 @@ class Settings:
         whole(1), None, "Estimated tokens in a merged call. Unset: by kind."
     )
     max_wait_ms: float = _setting(
-        WAITS_MS, "20", "Longest wait for company, counted from the oldest request."
+        WAITS_MS,
+        "20",
+        "Longest wait for other requests to join a batch, counted from the oldest request.",
     )
     adaptive: bool = _setting(
         values.BOOLEAN,
         "true",
-        "Wait only when company is likely, and find the batch size and concurrency. "
+        "Wait only when more requests are likely, and find the batch size and concurrency. "
         "false: send when full or when the wait is up.",
     )
     queue_timeout_ms: int = _setting(
@@ -181,13 +183,13 @@ def add_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = No
 
 def load_settings(environ: Mapping[str, str], flags: Mapping[str, Any] | None = None) -> Settings:
     """`flags` is the parsed command line, as `vars(args)`."""
-    given = {
+    flagged = {
         PREFIX + name.upper(): text for name, text in (flags or {}).items() if type(text) is str
     }
     chosen = {}
     for setting in DEFINITIONS:
-        read = read_secret if setting.secret else _read_plain
-        text = read(given, setting.variable) or read(environ, setting.variable)
+        read = read_secret if setting.secret else _read_variable
+        text = read(flagged, setting.variable) or read(environ, setting.variable)
         if text:
             chosen[setting.name] = _parse(setting, text)
     settings = Settings(**chosen)
@@ -223,13 +225,13 @@ def _parse(setting: Definition, text: str) -> Any:
         ) from None
 
 
-def _read_plain(environ: Mapping[str, str], variable: str) -> str:
+def _read_variable(environ: Mapping[str, str], variable: str) -> str:
     return environ.get(variable, "").strip()
 
 
 def read_secret(environ: Mapping[str, str], variable: str) -> str:
     """The variable's value, or the text of the file that `<variable>_FILE` names, or ""."""
-    text, path = _read_plain(environ, variable), _read_plain(environ, f"{variable}_FILE")
+    text, path = _read_variable(environ, variable), _read_variable(environ, f"{variable}_FILE")
     if not path:
         return text
     if text:
@@ -243,15 +245,15 @@ def read_secret(environ: Mapping[str, str], variable: str) -> str:
     return text
 
 
-def read_text(path: Path, most_bytes: int = 16 * MB) -> str:
+def read_text(path: Path, max_bytes: int = 16 * MB) -> str:
     """A text file as an editor may have saved it. The ValueError says what is wrong with it."""
     try:
         with path.open("rb") as file:
-            raw = file.read(most_bytes + 1)
+            raw = file.read(max_bytes + 1)
     except OSError as error:
         raise ValueError(f"cannot be read: {error.strerror}") from None
-    if len(raw) > most_bytes:
-        raise ValueError(f"is larger than {most_bytes // MB} MB")
+    if len(raw) > max_bytes:
+        raise ValueError(f"is larger than {max_bytes // MB} MB")
     try:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:

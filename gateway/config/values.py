@@ -33,23 +33,23 @@ def _require(condition: object) -> None:
         raise ValueError
 
 
-def whole(least: int, most: int = 10**12) -> Kind:
+def whole(minimum: int, maximum: int = 10**12) -> Kind:
     def parse(text: str) -> int:
         value = int(text)
-        _require(least <= value <= most)
+        _require(minimum <= value <= maximum)
         return value
 
-    span = f"of {least} or more" if most == 10**12 else f"from {least} to {most}"
+    span = f"of {minimum} or more" if maximum == 10**12 else f"from {minimum} to {maximum}"
     return Kind(f"a whole number {span}", parse)
 
 
-def number(least: float, most: float = 10**9) -> Kind:
+def number(minimum: float, maximum: float = 10**9) -> Kind:
     def parse(text: str) -> float:
         value = float(text)
-        _require(math.isfinite(value) and least <= value <= most)
+        _require(math.isfinite(value) and minimum <= value <= maximum)
         return value
 
-    span = f"of {least:g} or more" if most == 10**9 else f"from {least:g} to {most:g}"
+    span = f"of {minimum:g} or more" if maximum == 10**9 else f"from {minimum:g} to {maximum:g}"
     return Kind(f"a number {span}", parse)
 
 

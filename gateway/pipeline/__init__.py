@@ -1,1 +1,1 @@
-"""Running a batch: call, split, mend, and route each outcome to its waiter."""
+"""From a request to its response. `submit.py` is the way in."""

@@ -1,34 +1,32 @@
-"""Why requests did not merge: what tells merge keys apart, and why others went alone.
+"""Why requests did not merge: what tells batch keys apart, and why others went alone.
 
 Only names are kept. Of a value there is just a hash, which never leaves the process.
 """
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from gateway.batching.base import Batcher, BatchInput
-from gateway.pipeline.request import Request
+from gateway.pipeline.request import RequestHead
+from gateway.pipeline.response import Reason
+from gateway.pipeline.target import Target
 from gateway.telemetry.series import shown
 from gateway.upstream.headers import PAYER_HEADERS
-
-if TYPE_CHECKING:
-    from gateway.pipeline.planner import BatchingOptions
 
 # A per-request header makes a new key of every request, so only some keys are examined.
 _BURST, _SAMPLE_MS = 32, 50
 _COMPARED = 16
-_MOST_PARTS = 128
+_MAX_PARTS = 128
 # Requests that differ in more than this are simply different requests.
-_MOST_DIFFERENCES = 3
-_MOST_FINDINGS = 32
-_MOST_REASONS = 100
+_MAX_DIFFERENCES = 3
+_MAX_FINDINGS = 32
 
 
-class Part(NamedTuple):
-    """Something in the merge key."""
+class KeyPart(NamedTuple):
+    """Something in the batch key."""
 
     # header, credential, field, query, path, tenant or shape.
     kind: str
@@ -37,33 +35,35 @@ class Part(NamedTuple):
 
 @dataclass(slots=True)
 class Finding:
-    # New merge keys that it accounts for. Each sampled key stands for those skipped before it.
+    # New batch keys that it accounts for. Each sampled key stands for those skipped before it.
     keys: int = 0
     seen_ms: float = 0
 
 
-_MODEL = Part("field", "model")
-_SHAPE = Part("shape", "")
+_MODEL = KeyPart("field", "model")
+_SHAPE = KeyPart("shape", "")
 
 
-def _fingerprint(request: Request, form: Batcher, job: BatchInput) -> dict[Part, int]:
-    url, terms = request.route.url, request.terms
+def _fingerprint(
+    upstream: str, target: Target, tenant: str, batchable: BatchInput
+) -> dict[KeyPart, int]:
+    path, _, query = target.path.partition("?")
     parts = {
-        Part("path", ""): hash((url.raw_host, url.port, url.raw_path)),
-        Part("query", ""): hash(url.raw_query_string),
-        Part("tenant", ""): hash(terms.tenant if terms.isolate or form.mode == "composite" else ""),
-        _SHAPE: hash((job.variant, job.stream, job.short)),
+        KeyPart("path", ""): hash((upstream, path)),
+        KeyPart("query", ""): hash(query),
+        KeyPart("tenant", ""): hash(tenant),
+        _SHAPE: hash((batchable.variant, batchable.stream, batchable.short)),
     }
-    for name, value in request.route.headers[:_MOST_PARTS]:
+    for name, value in target.headers[:_MAX_PARTS]:
         name = name.lower()
-        part = Part("credential" if name in PAYER_HEADERS else "header", shown(name))
+        part = KeyPart("credential" if name in PAYER_HEADERS else "header", shown(name))
         parts[part] = hash((parts.get(part), value))
-    for name, value in list(job.shared.items())[:_MOST_PARTS]:
-        parts[Part("field", shown(name))] = hash(msgspec.json.encode(value))
+    for name, value in list(batchable.shared.items())[:_MAX_PARTS]:
+        parts[KeyPart("field", shown(name))] = hash(msgspec.json.encode(value))
     return parts
 
 
-def _differences(one: dict[Part, int], other: dict[Part, int]) -> set[Part]:
+def _differences(one: dict[KeyPart, int], other: dict[KeyPart, int]) -> set[KeyPart]:
     parts = {part for part, _ in one.items() ^ other.items()}
     # A field such as `stream` or `max_tokens` changes the shape too, and is the better name for it.
     return parts - {_SHAPE} if any(part.kind == "field" for part in parts) else parts
@@ -72,41 +72,49 @@ def _differences(one: dict[Part, int], other: dict[Part, int]) -> set[Part]:
 class Diagnostics:
     def __init__(self) -> None:
         # The one seen longest ago comes first.
-        self.findings: dict[Part, Finding] = {}
+        self.findings: dict[KeyPart, Finding] = {}
         self.alone: Counter[str] = Counter()
-        self._recent: dict[str, deque[dict[Part, int]]] = {}
+        self._recent: dict[str, deque[dict[KeyPart, int]]] = {}
         self._next_ms, self._skipped = float("-inf"), 0
 
-    def new_key(self, request: Request, form: Batcher, job: BatchInput, now_ms: float) -> None:
+    def new_key(
+        self,
+        upstream: str,
+        target: Target,
+        tenant: str,
+        batcher: Batcher,
+        batchable: BatchInput,
+        now_ms: float,
+    ) -> None:
+        """`tenant` is "" unless the key is private to one."""
         if now_ms < self._next_ms:
             self._skipped += 1
             return
         self._next_ms = max(self._next_ms, now_ms - _BURST * _SAMPLE_MS) + _SAMPLE_MS
         keys, self._skipped = self._skipped + 1, 0
         try:
-            parts = _fingerprint(request, form, job)
+            parts = _fingerprint(upstream, target, tenant, batchable)
         except (ValueError, RecursionError):
             return
-        recent = self._recent.setdefault(form.name, deque(maxlen=_COMPARED))
+        recent = self._recent.setdefault(batcher.name, deque(maxlen=_COMPARED))
         nearest = min((_differences(parts, other) for other in recent), key=len, default=set())
         recent.appendleft(parts)
         # Other models would keep these apart whatever else were changed.
-        if len(nearest) <= (1 if _MODEL in nearest else _MOST_DIFFERENCES):
+        if len(nearest) <= (1 if _MODEL in nearest else _MAX_DIFFERENCES):
             for part in sorted(nearest):
                 self._note(part, keys, now_ms)
 
-    def _note(self, part: Part, keys: int, now_ms: float) -> None:
+    def _note(self, part: KeyPart, keys: int, now_ms: float) -> None:
         finding = self.findings[part] = self.findings.pop(part, Finding())
         finding.keys, finding.seen_ms = finding.keys + keys, now_ms
-        if len(self.findings) > _MOST_FINDINGS:
+        if len(self.findings) > _MAX_FINDINGS:
             del self.findings[next(iter(self.findings))]
 
-    def went_alone(self, reason: str, ways: "BatchingOptions") -> None:
-        """`reason` is that of X-Batchgate-Reason."""
-        if reason == "unbatchable":
-            if ways.composite and ways.composing == "off":
-                reason = "composite_off"
+    def went_alone(self, reason: Reason, head: RequestHead) -> None:
+        cause, api = str(reason), head.route.api
+        if reason is Reason.UNBATCHABLE:
+            if api.composite and head.batching.composite == "off":
+                cause = "composite_off"
             else:
-                reason = "body" if ways.native or ways.composite else "route"
-        if reason in self.alone or len(self.alone) < _MOST_REASONS:
-            self.alone[reason] += 1
+                cause = "body" if api.native or api.composite else "route"
+        self.alone[cause] += 1

@@ -1,7 +1,12 @@
-"""Everything that goes to one upstream: queueing, leading batches, and delivering outcomes."""
+"""The dispatcher: between one upstream's scheduler and the requests that wait on it.
+
+It queues requests, starts a runner for each batch that this replica leads, and routes each
+response to its waiter, here or at another replica.
+"""
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Sequence
 from copy import copy
 from typing import Any
@@ -10,142 +15,185 @@ import msgspec
 import structlog
 
 from gateway.batching.base import BatchInput, parse_body
+from gateway.bounded import remember
 from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.config.settings import Settings
 from gateway.errors import Code, GatewayError
+from gateway.pipeline.accounting import Ledger, follow_up_flow
 from gateway.pipeline.admission import AdmissionControl
-from gateway.pipeline.deadlines import Deadlines
-from gateway.pipeline.faults import MAX_SHARED_ERROR_BYTES, quotes_any
-from gateway.pipeline.groups import BatchGroups, MergeableGroup, remember, ticket_group
-from gateway.pipeline.member import Member
-from gateway.pipeline.payload import with_trace, without_trace
-from gateway.pipeline.request import Request, Response, TenantPolicy, Waiter
-from gateway.pipeline.runner import Batch
+from gateway.pipeline.groups import MergeableGroup, oversized_group, permit_group
+from gateway.pipeline.pacing import limits_of
+from gateway.pipeline.redaction import redacted, shareable
+from gateway.pipeline.request import Request
+from gateway.pipeline.response import Response
+from gateway.pipeline.retry import may_requeue
+from gateway.pipeline.runner import BatchRunner, Member
+from gateway.pipeline.sender import Sender
+from gateway.pipeline.waiters import BatchWaiter, Deadlines, RequestWaiter, State, Waiter
+from gateway.pipeline.wire import RemoteRequest, RemoteResult, pack_request, unpack_request
 from gateway.scheduling.adaptive.latency import Sample
 from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.local.scheduler import LocalScheduler
-from gateway.scheduling.model import Entry, Flow, Limits, Permit, Scheduler, spacing_ms
+from gateway.scheduling.model import Entry, Flow, Permit, QuotaWait, Scheduler
 from gateway.scheduling.redis.scheduler import RedisScheduler
 from gateway.scheduling.redis.scripts import key_prefix
-from gateway.telemetry.calls import Calls
 from gateway.telemetry.recorder import Recorder
-from gateway.upstream.client import Client
-from gateway.upstream.headers import for_rebuilt_body, inflate, retry_advice
 
 log = structlog.get_logger()
 
 # Larger requests stay out of Redis, and merge only within their replica.
 MAX_PAYLOAD_BYTES = 2**16
-_MOST_REFUSALS = 10
 _SPARE_MS = 20
 # A request that the scheduler lost gets this much more time, but only the first few times.
-_GRACE_MS, _MOST_GRACES = 10_000, 3
-# The gateway's own further calls share one place in the fair order.
-_OWN_TENANT = "0" * 16
-
-
-def _limits(upstream: Upstream) -> Limits:
-    slots = upstream.max_in_flight or 0
-    return Limits(slots, upstream.reserved_high, spacing_ms(upstream.rpm), spacing_ms(upstream.tpm))
+_GRACE_MS, _MAX_GRACES = 10_000, 3
 
 
 class Dispatcher:
     def __init__(
-        self, upstream: Upstream, settings: Settings, room: AdmissionControl, recorder: Recorder
+        self,
+        upstream: Upstream,
+        settings: Settings,
+        admission: AdmissionControl,
+        recorder: Recorder,
     ) -> None:
-        self.upstream, self.settings, self.profile = upstream, settings, upstream.profile
-        self.limits = _limits(upstream)
-        self.recorder, self.calls = recorder, Calls(recorder, upstream)
-        self.families = BatchGroups(upstream, settings, recorder.apart)
-        self.client = Client(upstream.url, settings.upstream_timeout_s)
-        self.fleet: RedisScheduler | None = None
+        self.upstream, self.recorder = upstream, recorder
+        self.max_pause_ms: float = settings.queue_timeout_ms
+        limits = limits_of(upstream)
+        self.redis: RedisScheduler | None = None
         if settings.redis_url:
             prefix = key_prefix(upstream.name, upstream.url)
-            self.fleet = RedisScheduler(settings.redis_url, prefix, self.limits, self)
-        self.scheduler: Scheduler = self.fleet or LocalScheduler(Queue(self.limits), self)
-        self.batches: dict[str, Batch] = {}
-        self._room = room
-        self._deadlines = Deadlines(self.scheduler.expire)
+            self.redis = RedisScheduler(settings.redis_url, prefix, limits, self)
+        self.scheduler: Scheduler = self.redis or LocalScheduler(Queue(limits), self)
+        self.ledger = Ledger(self.scheduler, recorder)
+        self.sender = Sender(upstream, settings, self.ledger, recorder)
+        self.batches: dict[str, BatchRunner] = {}
+        self._admission, self._deadlines = admission, Deadlines(self.scheduler.expire)
         # The latest 429 of each scope, and when its pause ends.
-        self._refusals: dict[str, tuple[Response, float]] = {}
-        # The last batch of another replica's that was learned from.
-        self._sampled = ""
+        self._rate_limits: dict[str, tuple[Response, float]] = {}
+        # The last batch of another replica's that the controller learned from.
+        self._sampled_id = ""
         self._loop = asyncio.get_running_loop()
 
     def reconfigure(self, upstream: Upstream) -> None:
         """For a change that leaves its URL and kind as they are."""
-        if upstream != self.upstream:
-            self.upstream, self.limits = upstream, _limits(upstream)
-            self.families = BatchGroups(upstream, self.settings, self.recorder.apart)
-            self.scheduler.set_limits(self.limits)
+        self.upstream = upstream
+        self.sender.reconfigure(upstream)
+        self.scheduler.set_limits(self.sender.limits)
 
     async def stop(self) -> None:
-        tasks = [batch.task for batch in self.batches.values()]
+        tasks = [runner.task for runner in self.batches.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self.scheduler.stop()
-        await self.client.close()
+        await self.sender.endpoint.client.close()
 
-    # What callers ask for.
+    # What requests and runners wait for.
 
-    async def merge(self, request: Request, family: MergeableGroup, job: BatchInput) -> Response:
-        terms, rules, items = request.terms, family.rules, len(job.items)
-        self._room.admit(terms)
-        oversized = items > rules.max_items or job.tokens > rules.max_tokens
-        if oversized:
-            family = self.families.alone(family)
-        waiter = Waiter(family, terms.flow, items, job.tokens, now_ms())
-        waiter.terms, waiter.request, waiter.job, waiter.trace = terms, request, job, request.trace
-        waiter.relayed = (oversized or job.stream) and not request.buffered
-        if not (oversized or job.stream) and len(request.plain) <= MAX_PAYLOAD_BYTES:
-            waiter.payload = with_trace(request.trace, request.plain)
-        # Waiting for company must not use up the time that it has to wait for capacity.
-        waiter.urgent = (
-            not terms.flow.priority or terms.timeout_ms < self.upstream.max_wait_ms + _SPARE_MS
+    async def batch(
+        self, request: Request, group: MergeableGroup, batchable: BatchInput
+    ) -> Response:
+        """Queues a request for a batch. Raises GatewayError if its tenant's queue is full."""
+        self._admission.admit(request.head.tenant)
+        items, tokens, timeout_ms = len(batchable.items), batchable.tokens, request.queue_timeout_ms
+        oversized = not group.fits(batchable)
+        stays_here, now = oversized or batchable.stream, now_ms()
+        waiter = BatchWaiter(
+            *(
+                oversized_group(group) if oversized else group,
+                _flow_of(request),
+                items,
+                tokens,
+                now,
+            ),
+            timeout_ms=timeout_ms,
+            deadline_ms=now + timeout_ms,
+            future=self._loop.create_future(),
+            request=request,
+            input=batchable,
+            relay=stays_here and not request.buffered,
         )
-        reply: Response = await self._wait(waiter, terms.timeout_ms)
-        return reply
+        if self.redis and not stays_here and len(request.body) <= MAX_PAYLOAD_BYTES:
+            waiter.payload = pack_request(request)
+        # Waiting for a batch must not use up the time that it has to wait for capacity.
+        is_hurried = timeout_ms < self.upstream.max_wait_ms + _SPARE_MS
+        waiter.urgent = is_hurried or not waiter.flow.priority
+        response = await self._wait(waiter)
+        assert isinstance(response, Response)
+        return response
 
-    def is_limited(self, terms: TenantPolicy) -> bool:
-        return any(self.limits) or bool(terms.flow.request_ms or terms.flow.token_ms)
+    async def permit(self, request: Request) -> Permit | None:
+        """For a call of this request alone; None if no limit applies. The caller must close it.
 
-    async def turn(self, terms: TenantPolicy, tokens: int) -> Permit:
-        """Wait for leave to make one call. The caller must close the grant."""
-        self._room.admit(terms)
-        waiter = Waiter(ticket_group(terms.flow.tenant), terms.flow, 1, tokens, now_ms())
-        waiter.terms = terms
-        return await self._ticket(waiter, terms.timeout_ms)
+        Raises GatewayError.
+        """
+        flow, timeout_ms = request.flow, request.queue_timeout_ms
+        is_limited = any(self.sender.limits) or flow.request_ms or flow.token_ms
+        if not (is_limited and request.head.route.api.runs_model):
+            return None
+        self._admission.admit(request.head.tenant)
+        tokens, now = request.estimate().limited_tokens, now_ms()
+        waiter = RequestWaiter(
+            *(permit_group(flow), flow, 1, tokens, now),
+            timeout_ms=timeout_ms,
+            deadline_ms=now + timeout_ms,
+            future=self._loop.create_future(),
+            request=request,
+        )
+        return await self._wait_for_permit(waiter)
 
-    async def further_call(self, family: MergeableGroup, members: Sequence[Member]) -> Permit:
-        flow = Flow(f"{min(member.waiter.flow.priority for member in members)}{_OWN_TENANT}")
-        tokens = family.rules.base_tokens + sum(member.job.tokens for member in members)
-        waiter = Waiter(ticket_group(_OWN_TENANT, family.rules.scope), flow, 1, tokens, now_ms())
-        usual_ms, terms = self.settings.queue_timeout_ms, (m.waiter.terms for m in members)
-        return await self._ticket(waiter, max(t.timeout_ms if t else usual_ms for t in terms))
+    async def retry_permit(self, group: MergeableGroup, members: Sequence[Member]) -> Permit:
+        """Raises GatewayError."""
+        flow = follow_up_flow(min((m.request.flow for m in members), key=lambda f: f.priority))
+        tokens = group.rules.base_tokens + sum(member.input.tokens for member in members)
+        timeout_ms, now = max(member.request.queue_timeout_ms for member in members), now_ms()
+        waiter = Waiter(
+            *(permit_group(flow, group.rules.scope), flow, 1, tokens, now),
+            timeout_ms=timeout_ms,
+            deadline_ms=now + timeout_ms,
+            future=self._loop.create_future(),
+        )
+        return await self._wait_for_permit(waiter)
 
-    async def _ticket(self, waiter: Waiter, timeout_ms: float) -> Permit:
-        outcome: Permit | Response = await self._wait(waiter, timeout_ms)
+    async def _wait_for_permit(self, waiter: Waiter) -> Permit:
+        outcome = await self._wait(waiter)
         if isinstance(outcome, Response):
-            raise outcome.as_error()
+            raise outcome.error or GatewayError(Code.queue_timeout)
         return outcome
 
-    async def _wait(self, waiter: Waiter, timeout_ms: float) -> Any:
-        outcome = waiter.outcome = self._loop.create_future()
-        waiter.deadline_ms = waiter.arrived_ms + timeout_ms
+    async def _wait(self, waiter: Waiter) -> Permit | Response:
         self._enqueue(waiter)
         try:
-            return await outcome
+            return await waiter.future
         except asyncio.CancelledError:
-            if outcome.done() and not outcome.cancelled():
-                self._discard(outcome.result())
-            elif waiter.queued:
-                self._dequeue(waiter)
-                self.scheduler.withdraw(waiter)
-            elif waiter.batch:
-                waiter.batch.leave(waiter)
+            if waiter.state is State.QUEUED:
+                self.scheduler.withdraw(self._dequeue(waiter))
+            elif not waiter.future.cancelled():
+                self._discard(waiter.future.result())
+            elif isinstance(waiter, BatchWaiter) and (runner := self.batches.get(waiter.batch_id)):
+                runner.leave_if(lambda entry: entry is waiter)
             raise
+
+    def _enqueue(self, waiter: Waiter) -> None:
+        waiter.state = State.QUEUED
+        if isinstance(waiter, RequestWaiter):
+            self._admission.enter(waiter.request.head.tenant)
+        self._deadlines.add(waiter)
+        self.scheduler.submit(waiter)
+
+    def _dequeue(self, entry: Entry) -> Waiter:
+        assert isinstance(entry, Waiter)
+        if entry.state is State.QUEUED:
+            entry.state = State.DISPATCHED
+            if isinstance(entry, RequestWaiter):
+                self._admission.leave(entry.request.head.tenant)
+            self._deadlines.discard(entry)
+        return entry
+
+    def _finish(self, waiter: Waiter, outcome: Permit | Response) -> None:
+        if not waiter.finish(outcome):
+            self._discard(outcome)
 
     def _discard(self, outcome: Permit | Response) -> None:
         """Let go of an outcome that came just as its caller left."""
@@ -154,136 +202,133 @@ class Dispatcher:
         elif outcome.stream:
             outcome.stream.close()
 
-    def _enqueue(self, waiter: Waiter) -> None:
-        waiter.queued, waiter.batch = True, None
-        if waiter.terms:
-            self._room.enter(waiter.terms)
-        self._deadlines.add(waiter)
-        self.scheduler.submit(waiter)
+    # What runners report.
 
-    def _dequeue(self, entry: Entry) -> Waiter:
-        assert isinstance(entry, Waiter)
-        if entry.queued:
-            entry.queued = False
-            if entry.terms:
-                self._room.leave(entry.terms)
-            self._deadlines.discard(entry)
-        return entry
+    def deliver(
+        self, member: Member, response: Response, pause_ms: float | None, sample: Sample | None
+    ) -> None:
+        """With `pause_ms` it is a temporary 429, which the request waits out if it can."""
+        if isinstance(member.request, RemoteRequest):
+            result = RemoteResult.of(member.request, response, pause_ms, sample)
+            self.scheduler.answer(member.entry, result)
+        elif isinstance(member.entry, BatchWaiter):
+            self._respond(member.entry, response, pause_ms)
 
-    def _settle(self, waiter: Waiter, outcome: Permit | Response) -> None:
-        if waiter.outcome and not waiter.outcome.done():
-            waiter.outcome.set_result(outcome)
-        else:
-            self._discard(outcome)
+    def finished(self, runner: BatchRunner) -> None:
+        del self.batches[runner.permit.id]
+        self.scheduler.close(runner.permit)
 
-    # What batches report.
-
-    def deliver(self, waiter: Waiter, reply: Response) -> None:
-        if waiter.remote:
-            self.scheduler.answer(waiter, reply)
-            return
+    def _respond(self, waiter: BatchWaiter, response: Response, pause_ms: float | None) -> None:
         now = now_ms()
-        reply.queue_ms = max(0, now - waiter.arrived_ms - reply.call_ms)
-        if reply.retry_ms is not None:
-            self._note_refusal(waiter, reply, now + reply.retry_ms)
-            waiter.refusals += 1
-            can_wait = (
-                now + reply.retry_ms < waiter.deadline_ms and waiter.refusals < _MOST_REFUSALS
-            )
-            if can_wait and waiter.outcome and not waiter.outcome.done():
+        response.queue_ms = max(0, now - waiter.arrived_ms - response.call_ms)
+        if pause_ms is not None:
+            # Kept for whoever times out behind this pause.
+            shared = None if response.error else shareable(response, waiter.input.items)
+            latest = shared or redacted(response), now + pause_ms
+            remember(self._rate_limits, waiter.group.rules.scope, latest)
+            can_wait = may_requeue(pause_ms, waiter.deadline_ms - now, waiter.requeues)
+            if can_wait and not waiter.future.done():
+                waiter.requeues, waiter.request.counted = waiter.requeues + 1, True
+                waiter.flow = _flow_of(waiter.request)
                 self._enqueue(waiter)
                 return
-        self._settle(waiter, reply)
-
-    def _note_refusal(self, waiter: Waiter, reply: Response, paused_until_ms: float) -> None:
-        """Keep a 429 for whoever times out behind it, unless it is this caller's own business."""
-        body = inflate(reply.body, reply.header("content-encoding"), MAX_SHARED_ERROR_BYTES)
-        if body is None or (waiter.job and quotes_any(body, waiter.job.items)):
-            advice = retry_advice(reply.headers)
-            shared = Response.of(
-                GatewayError(Code.upstream_error, status=reply.status, advice=advice)
-            )
-        else:
-            shared = Response(
-                reply.status, for_rebuilt_body(reply.headers), body, error=reply.error
-            )
-        remember(self._refusals, waiter.group.rules.scope, (shared, paused_until_ms))
-
-    def finished(self, batch: Batch) -> None:
-        del self.batches[batch.id]
-        self.scheduler.close(batch.permit)
+        self._finish(waiter, response)
 
     # What the scheduler reports.
 
     def granted(self, permit: Permit) -> None:
-        family = permit.group
-        if not isinstance(family, MergeableGroup):
-            for ticket in permit.members:
-                self._settle(self._dequeue(ticket), permit)
+        group = permit.group
+        if not isinstance(group, MergeableGroup):
+            self._finish(self._dequeue(permit.members[0]), permit)
             return
         self.recorder.flushed(permit.reason)
         members = []
         for entry in permit.members:
-            waiter = self._admit_guest(entry, family) if entry.remote else self._dequeue(entry)
-            # Its caller may have left so recently that it has not withdrawn yet.
-            if waiter.job and not (waiter.outcome and waiter.outcome.done()):
-                members.append(Member(waiter, waiter.job))
-        self.batches[permit.id] = Batch(self, permit, family, members)
+            if isinstance(entry, BatchWaiter):
+                self._dequeue(entry)
+                entry.batch_id = permit.id
+                # Its caller may have left so recently that it has not withdrawn yet.
+                if not entry.future.done():
+                    members.append(Member(entry, entry.request, entry.input, entry.relay))
+            elif member := self._remote_member(entry, group):
+                members.append(member)
+        self.batches[permit.id] = BatchRunner(self, permit, group, members)
 
-    def _admit_guest(self, entry: Entry, family: MergeableGroup) -> Waiter:
-        """One that this release cannot read gets no job. Its origin then finds it lost."""
-        remote = Waiter(family, entry.flow, 0, 0, 0, id=entry.id, remote=True)
-        remote.trace, remote.payload = without_trace(entry.payload or b"")
+    def _remote_member(self, entry: Entry, group: MergeableGroup) -> Member | None:
+        """None for one that this release cannot read. Its origin then finds it lost."""
         try:
-            body = parse_body(remote.payload)
-            remote.job = family.form.recognise(body, self.profile) if body else None
+            request = unpack_request(entry.payload or b"")
+            fields, profile = parse_body(request.body), self.sender.endpoint.profile
+            batchable = group.batcher.recognise(fields, profile) if fields else None
         except Exception:
             log.exception("guest_unreadable")
-        return remote
+            return None
+        return Member(entry, request, batchable) if batchable else None
 
-    def expired(self, entry: Entry, quota_wait: object) -> None:
-        waiter, now = self._dequeue(entry), now_ms()
-        self.recorder.timed_out(waiter.flow.priority)
-        refusal, paused_until_ms = self._refusals.get(waiter.group.rules.scope, (None, 0))
-        if waiter.job and refusal and paused_until_ms > waiter.arrived_ms:
-            reply = copy(refusal)
+    def expired(self, entry: Entry, quota_wait: QuotaWait | None) -> None:
+        waiter = self._dequeue(entry)
+        error, paused_until_ms = self._rate_limits.get(waiter.group.rules.scope, (None, 0))
+        if quota_wait and isinstance(waiter, RequestWaiter):
+            self.recorder.over_quota(
+                self.upstream.name, waiter.request.head.tenant.name, quota_wait.quota
+            )
+            response = Response.of(_quota_error(quota_wait))
         else:
-            reply = Response.of(GatewayError(Code.queue_timeout))
-        reply.queue_ms = now - waiter.arrived_ms
-        self._settle(waiter, reply)
+            self.recorder.timed_out(waiter.flow.priority)
+            was_paused = isinstance(waiter, BatchWaiter) and paused_until_ms > waiter.arrived_ms
+            response = (
+                copy(error)
+                if error and was_paused
+                else Response.of(GatewayError(Code.queue_timeout))
+            )
+        response.queue_ms = now_ms() - waiter.arrived_ms
+        self._finish(waiter, response)
 
-    def answered(self, entry: Entry, outcome: Any) -> None:
+    def answered(self, entry: Entry, response: Any) -> None:
         try:
-            reply = msgspec.convert(outcome, Response)
-        except msgspec.ValidationError:
+            result = msgspec.convert(response, RemoteResult)
+            response = result.response()
+        except (msgspec.ValidationError, KeyError):
             self.lost(entry)
             return
-        self.deliver(self._dequeue(entry), reply)
-        # A batch's outcomes come together.
-        if (
-            reply.sample
-            and reply.batch_id != self._sampled
-            and isinstance(entry.group, MergeableGroup)
-        ):
-            self._sampled = reply.batch_id
+        waiter = self._dequeue(entry)
+        assert isinstance(waiter, BatchWaiter) and isinstance(waiter.group, MergeableGroup)
+        for usage in result.usages:
+            self.ledger.record(waiter.request, usage)
+        self._respond(waiter, response, result.pause_ms)
+        # A batch's results come together, and each has the same sample.
+        if result.sample and result.batch_id != self._sampled_id:
+            self._sampled_id = result.batch_id
             with contextlib.suppress(msgspec.ValidationError):
-                sample = msgspec.convert(reply.sample, Sample)
-                entry.group.lesson.controller.observe(sample, now_ms())
+                sample = msgspec.convert(result.sample, Sample)
+                waiter.group.learned.controller.observe(sample, now_ms())
 
     def lost(self, entry: Entry) -> None:
         waiter = self._dequeue(entry)
-        if not waiter.outcome or waiter.outcome.done():
+        if waiter.future.done():
             return
-        self.recorder.lost()
+        self.recorder.fell_back("resubmitted")
         waiter.losses += 1
-        if waiter.losses <= _MOST_GRACES:
-            grace_ms = min(_GRACE_MS, waiter.terms.timeout_ms) if waiter.terms else _GRACE_MS
+        if waiter.losses <= _MAX_GRACES:
+            grace_ms = min(_GRACE_MS, waiter.timeout_ms)
             waiter.deadline_ms = max(waiter.deadline_ms, now_ms() + grace_ms)
-        if waiter.losses >= _MOST_GRACES:
+        if waiter.losses >= _MAX_GRACES:
             # Other replicas keep failing it, so this one will send it.
             waiter.payload = None
         self._enqueue(waiter)
 
     def left(self, permit_id: str, entry_id: str) -> None:
-        if batch := self.batches.get(permit_id):
-            batch.leave_guest(entry_id)
+        if runner := self.batches.get(permit_id):
+            runner.leave_if(lambda entry: entry.remote and entry.id == entry_id)
+
+
+def _flow_of(request: Request) -> Flow:
+    """A request counts once against its tenant's `rpm`, however often it queues."""
+    flow = request.flow
+    return follow_up_flow(flow) if request.counted and flow.request_ms else flow
+
+
+def _quota_error(wait: QuotaWait) -> GatewayError:
+    seconds = str(max(1, math.ceil(wait.wait_ms / 1000)))
+    message = f"This tenant has used up its own {wait.quota} quota for the next {seconds} s."
+    return GatewayError(Code.queue_timeout, message, retry_headers=[("Retry-After", seconds)])

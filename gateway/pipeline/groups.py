@@ -1,142 +1,155 @@
-"""Merge keys, and the rules under which each is scheduled."""
+"""Batch groups: which requests may share a call, and the rules under which they are scheduled."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from gateway.batching.base import Batcher, BatchInput
+from gateway.bounded import remember
 from gateway.config.file import Upstream
 from gateway.config.settings import MB, Settings
 from gateway.pipeline.diagnostics import Diagnostics
 from gateway.pipeline.learned_limits import LearnedLimits
-from gateway.pipeline.request import Digest, Request, Target
+from gateway.pipeline.request import Request
+from gateway.pipeline.target import Digest, Target
 from gateway.scheduling.adaptive.controller import Controller
-from gateway.scheduling.model import BatchGroup, FlushPolicy, Rules, Tuning
+from gateway.scheduling.model import BatchGroup, Flow, FlushPolicy, Rules, Tuning
 
-# Splitting a reply blocks the loop for a millisecond or two a megabyte.
+# Splitting a response blocks the loop for a millisecond or two a megabyte.
 MAX_MERGED_REPLY_BYTES = 8 * MB
 _MAX_TOKENS = 300_000
-# Escapes and token ids take more bytes than the estimate of three a token.
-_BYTES_A_TOKEN = 4
-_MOST_REMEMBERED = 2048
-_TICKET = Tuning(1, 0)
+# With escapes, a body takes more bytes for a token than its text does.
+_MAX_BYTES_PER_TOKEN = 6
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class MergeableGroup(BatchGroup):
-    """A merge key, with what it takes to make its calls."""
+    """A batch group, with what it takes to merge its requests and send them."""
 
-    form: Batcher
-    route: Target = field(repr=False)
+    batcher: Batcher
+    target: Target = field(repr=False)
     model: str
-    lesson: LearnedLimits
-    edition: int
+    learned: LearnedLimits
+    # The version of `learned` that its rules were made from.
+    version: int
     # The adaptive controller learns from its calls.
     tuned: bool
 
+    def fits(self, batchable: BatchInput) -> bool:
+        rules = self.rules
+        return len(batchable.items) <= rules.max_items and batchable.tokens <= rules.max_tokens
 
-def ticket_group(tenant: str, scope: str = "") -> BatchGroup:
-    key = hashlib.blake2b(f"ticket {tenant} {scope}".encode(), digest_size=16).hexdigest()
-    return BatchGroup(key, Rules(1, 1, 0, FlushPolicy.FIXED, False, scope, _TICKET))
+
+def _one_at_a_time(scope: str, base_tokens: int = 0) -> Rules:
+    return Rules(1, 1, base_tokens, FlushPolicy.FIXED, False, scope, Tuning(1, 0))
 
 
-def remember(table: dict[Any, Any], name: Any, value: Any) -> None:
-    """Add to a table that must not grow with what callers send."""
-    if len(table) >= _MOST_REMEMBERED:
-        for old in list(table)[: _MOST_REMEMBERED // 4]:
-            del table[old]
-    table[name] = value
+def _derived_key(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def permit_group(flow: Flow, scope: str = "") -> BatchGroup:
+    """For waiters that want a permit each, and no batch."""
+    return BatchGroup(_derived_key(f"permit {flow.tenant} {scope}"), _one_at_a_time(scope))
+
+
+def oversized_group(group: MergeableGroup) -> MergeableGroup:
+    """For requests too large to share a call, which would otherwise hold up those behind them."""
+    rules = _one_at_a_time(group.rules.scope, group.rules.base_tokens)
+    return replace(group, key=_derived_key(f"oversized {group.key}"), rules=rules, tuned=False)
 
 
 class BatchGroups:
-    def __init__(self, upstream: Upstream, settings: Settings, apart: Diagnostics) -> None:
-        self._apart = apart
+    """One upstream's, by batch key."""
+
+    def __init__(self, upstream: Upstream, settings: Settings, diagnostics: Diagnostics) -> None:
         self._upstream, self._settings, self._profile = upstream, settings, upstream.profile
-        self._families: dict[str, MergeableGroup] = {}
-        self._lessons: dict[tuple[str, ...], LearnedLimits] = {}
-        self.max_items = min(upstream.max_batch_size, self._profile.max_items or 2**31)
+        self._diagnostics = diagnostics
+        self._groups: dict[str, MergeableGroup] = {}
+        self._learned: dict[tuple[str, ...], LearnedLimits] = {}
+        self._max_items = min(upstream.max_batch_size, self._profile.max_items or 2**31)
 
     def find(
-        self, request: Request, form: Batcher, job: BatchInput, now_ms: float
+        self,
+        request: Request,
+        target: Target,
+        batcher: Batcher,
+        batchable: BatchInput,
+        now_ms: float,
     ) -> MergeableGroup | None:
         """None if the request cannot be re-encoded faithfully."""
-        terms = request.terms
-        tenant = terms.flow.tenant if terms.isolate or form.mode == "composite" else ""
-        kind = f"{form.name} {job.variant} {job.stream:d}{job.short:d} {tenant}"
-        digest = request.route.digest(kind, job.shared)
+        is_private = request.head.tenant.isolate or batcher.mode == "composite"
+        tenant = request.flow.tenant if is_private else ""
+        kind = (
+            f"{batcher.name} {batchable.variant} {batchable.stream:d}{batchable.short:d} {tenant}"
+        )
+        digest = target.digest(kind, batchable.shared)
         if digest is None:
             return None
-        family = self._families.get(digest.key)
-        if family:
-            family.lesson.expire(now_ms)
+        group = self._groups.get(digest.key)
+        if group:
+            group.learned.expire(now_ms)
         else:
-            self._apart.new_key(request, form, job, now_ms)
-        if family is None or family.edition != family.lesson.edition:
-            family = self._make(digest, request, form, job)
-            remember(self._families, digest.key, family)
-        tuning = family.lesson.controller.tuning
-        if family.tuned and family.rules.tuning is not tuning:
-            # The queue forgets an idle merge key, and starts it again from here.
-            family.rules = family.rules._replace(tuning=tuning)
-        return family
-
-    def alone(self, family: MergeableGroup) -> MergeableGroup:
-        """For requests too large to share a call, which would otherwise hold up their lane."""
-        rules = Rules(
-            1, 1, family.rules.base_tokens, FlushPolicy.FIXED, False, family.rules.scope, _TICKET
-        )
-        key = hashlib.blake2b(f"alone {family.key}".encode(), digest_size=16).hexdigest()
-        return replace(family, key=key, rules=rules, tuned=False)
+            self._diagnostics.new_key(
+                self._upstream.name, target, tenant, batcher, batchable, now_ms
+            )
+        if group is None or group.version != group.learned.version:
+            group = self._make(digest, target, request.model, batcher, batchable)
+            remember(self._groups, digest.key, group)
+        tuning = group.learned.controller.tuning
+        if group.tuned and group.rules.tuning is not tuning:
+            # The queue forgets an idle group, and starts it again from here.
+            group.rules = group.rules._replace(tuning=tuning)
+        return group
 
     def _make(
-        self, digest: Digest, request: Request, form: Batcher, job: BatchInput
+        self, digest: Digest, target: Target, model: str, batcher: Batcher, batchable: BatchInput
     ) -> MergeableGroup:
-        upstream, route = self._upstream, request.route
-        scope = route.scope(request.model)
-        composite = form.mode == "composite"
-        max_items = self._settings.composite_max_size if composite else self.max_items
+        scope, wait_ms = target.scope(model), self._upstream.max_wait_ms
+        composite = batcher.mode == "composite"
+        max_items = self._settings.composite_max_size if composite else self._max_items
         # A composite prompt can be refused for what it says, which tells nothing about others.
-        about = (digest.key,) if composite else (scope, route.url.raw_path[-256:], job.variant)
-        lesson = self._lessons.get(about)
-        if lesson is None:
-            lesson = LearnedLimits(Controller(max_items, upstream.max_wait_ms))
-            remember(self._lessons, about, lesson)
-        row_bytes = lesson.row_bytes or job.reply_bytes // len(job.items)
+        route = target.path.partition("?")[0][-256:]
+        subject = (digest.key,) if composite else (scope, route, batchable.variant)
+        learned = self._learned.get(subject)
+        if learned is None:
+            learned = LearnedLimits(Controller(max_items, wait_ms))
+            remember(self._learned, subject, learned)
+        row_bytes = learned.row_bytes or batchable.reply_bytes // len(batchable.items)
         max_items = min(
             max_items,
-            lesson.max_items or max_items,
+            learned.max_items or max_items,
             max(1, MAX_MERGED_REPLY_BYTES // max(1, row_bytes)),
         )
         flush = FlushPolicy.ADAPTIVE if self._settings.adaptive else FlushPolicy.FIXED
-        flush = flush if job.short else FlushPolicy.WHEN_PACED
+        flush = flush if batchable.short else FlushPolicy.WHEN_PACED
         # How long a stream takes says nothing about the upstream.
-        tuned = flush is FlushPolicy.ADAPTIVE and not job.stream
+        tuned = flush is FlushPolicy.ADAPTIVE and not batchable.stream
         rules = Rules(
             max_items,
-            self._max_tokens(form, job, lesson),
-            job.base_tokens,
+            self._max_tokens(batcher, batchable, learned),
+            batchable.base_tokens,
             flush,
-            self._profile.self_hosted and form.idempotent,
+            self._profile.self_hosted and batcher.idempotent,
             scope,
-            lesson.controller.tuning if tuned else Tuning(max_items, upstream.max_wait_ms),
+            learned.controller.tuning if tuned else Tuning(max_items, wait_ms),
         )
         return MergeableGroup(
             *(digest.key, rules, digest.secret),
-            form=form,
-            route=route,
-            model=request.model,
-            lesson=lesson,
-            edition=lesson.edition,
+            batcher=batcher,
+            target=target,
+            model=model,
+            learned=learned,
+            version=learned.version,
             tuned=tuned,
         )
 
-    def _max_tokens(self, form: Batcher, job: BatchInput, lesson: LearnedLimits) -> int:
+    def _max_tokens(self, batcher: Batcher, batchable: BatchInput, learned: LearnedLimits) -> int:
         upstream, profile = self._upstream, self._profile
         configured = replace(profile, max_tokens=upstream.max_batch_tokens or profile.max_tokens)
         caps = (
-            form.token_budget(job, configured) or _MAX_TOKENS,
-            profile.max_bytes and profile.max_bytes // _BYTES_A_TOKEN,
-            lesson.max_tokens,
+            batcher.token_budget(batchable, configured) or _MAX_TOKENS,
+            profile.max_bytes and profile.max_bytes // _MAX_BYTES_PER_TOKEN,
+            learned.max_tokens,
             # What a call borrows, everyone waits for: ten seconds' worth at most.
             upstream.tpm and max(1, upstream.tpm // 6),
         )

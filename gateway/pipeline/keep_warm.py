@@ -6,73 +6,62 @@ import contextlib
 import orjson
 import structlog
 
-from gateway.batching.base import Json
+from gateway.apis import paths
+from gateway.apis.registry import find_route
 from gateway.clock import now_ms
-from gateway.config.file import Upstream
+from gateway.config.file import Tenant
+from gateway.config.settings import Settings
 from gateway.errors import GatewayError
-from gateway.pipeline.direct import pass_through
 from gateway.pipeline.planner import Planner
-from gateway.pipeline.request import Request, TenantPolicy, make_route
-from gateway.scheduling.model import Flow, Priority
+from gateway.pipeline.request import Request, RequestHead
+from gateway.pipeline.response import Reason
+from gateway.pipeline.tenants import fleet_key, tenant_policy
+from gateway.scheduling.model import Priority
 from gateway.scheduling.redis.link import LinkError
 
 log = structlog.get_logger()
 
-_FLOW = Flow(f"{Priority.LOW:d}{'0' * 16}")
-_CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-_PROBES: dict[str, tuple[str, Json]] = {
-    "chat": ("/v1/chat/completions", _CHAT),
-    "messages": ("/v1/messages", _CHAT),
-    "completions": ("/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
-    "embeddings": ("/v1/embeddings", {"input": "Hi"}),
-}
 
-
-async def keep_warm(service: Planner) -> None:
+async def keep_warm(planner: Planner, settings: Settings) -> None:
     """Runs until cancelled. It follows the config, which may switch it on or off."""
-    told_ms = 0.0
+    sender, redis, marked_ms = planner.dispatcher.sender, planner.dispatcher.redis, 0.0
     while True:
-        upstream = service.outlet.upstream
-        idle_ms = (upstream.keep_warm_s or 0) * 1000
+        idle_ms = (planner.upstream.keep_warm_s or 0) * 1000
         await asyncio.sleep(min(idle_ms / 4000, 5) or 1)
-        if not idle_ms:
+        if not (idle_ms and planner.upstream.keep_warm_s):
             continue
-        if service.outlet.calls.in_flight.value:
-            service.used_ms = now_ms()
-        fleet, left_ms = service.outlet.fleet, service.used_ms + idle_ms - now_ms()
-        if left_ms >= 1:
+        used_ms = now_ms() if sender.in_flight else sender.last_call_ms
+        if (left_ms := used_ms + idle_ms - now_ms()) >= 1:
             # While this key lives, some replica has used the upstream lately.
-            if fleet and told_ms < service.used_ms:
-                fleet.tell(("SET", f"{fleet.prefix}warm", 1, "PX", int(left_ms)))
-                told_ms = now_ms()
+            if redis and marked_ms < used_ms:
+                redis.tell(("SET", f"{redis.prefix}warm", 1, "PX", int(left_ms)))
+                marked_ms = now_ms()
             continue
         claimed: object = True
-        if fleet:
+        if redis:
             with contextlib.suppress(LinkError):
-                claimed = await fleet.ask(
-                    ("SET", f"{fleet.prefix}warm", 1, "NX", "PX", int(idle_ms))
+                claimed = await redis.ask(
+                    ("SET", f"{redis.prefix}warm", 1, "NX", "PX", int(idle_ms))
                 )
         if claimed:
-            await _probe(service, upstream)
-            service.used_ms = now_ms()
+            await _probe(planner, settings)
 
 
-async def _probe(service: Planner, upstream: Upstream) -> None:
-    path, fields = _PROBES[upstream.keep_warm_route]
-    headers = [("Content-Type", "application/json")]
-    if upstream.keep_warm_route == "messages":
-        headers.append(("anthropic-version", "2023-06-01"))
-    body = {"model": upstream.keep_warm_model, **fields}
-    raw, settings = orjson.dumps(body), service.outlet.settings
-    terms = TenantPolicy(
-        "(keep-warm)", _FLOW, settings.queue_timeout_ms, settings.max_queued_per_tenant
-    )
-    route = make_route(upstream, path, headers, (), b"")
-    request = Request(
-        terms, "POST", route, (), raw, raw, model=upstream.keep_warm_model or "", buffered=True
-    )
+async def _probe(planner: Planner, settings: Settings) -> None:
+    upstream = planner.upstream
+    path, model = paths.BY_NAME[upstream.keep_warm_route], upstream.keep_warm_model or ""
+    route = find_route("POST", path)
+    tenant = tenant_policy(settings, "(keep-warm)", Tenant(), Priority.LOW)
+    headers = [("Content-Type", "application/json"), *route.api.required_headers]
+    head = RequestHead(tenant, route, "POST", path, headers)
+    fields = {"model": model, **route.api.example("Hi", None)}
+    fields |= {"max_tokens": 1} if route.api.generates else {}
+    body = orjson.dumps(fields)
+    request = Request(head, body, body, model=model, buffered=True, fields=fields)
     try:
-        status = (await pass_through(service.outlet, request, body, "warm")).status
+        target = head.target_on(upstream, fleet_key(settings))
+        status = (await planner.pass_through(request, target, Reason.WARM)).status
+        planner.dispatcher.recorder.probed()
     except GatewayError as error:
         status = error.status
     report = log.debug if status == 200 else log.warning

@@ -9,155 +9,166 @@ from typing import Any
 from gateway.batching.base import BatchInput, SplitError
 from gateway.batching.lists import ListBatcher, ListResponse
 from gateway.batching.usage import add_usage, zero_usage
+from gateway.config.profiles import Profile
 from gateway.pipeline.cache import Cache, entry_name
 from gateway.pipeline.dispatcher import Dispatcher
 from gateway.pipeline.groups import MergeableGroup
-from gateway.pipeline.request import Request, Response
+from gateway.pipeline.request import Request
+from gateway.pipeline.response import Reason, Response
 from gateway.upstream.client import MAX_REPLY_BYTES
-from gateway.upstream.headers import Header, for_rebuilt_body, inflate
+from gateway.upstream.headers import Header, for_rebuilt_body
 
 _PIECES_AT_ONCE = 4
-# A reply that is put together here is held whole, several times over.
-_MOST_ASSEMBLED_BYTES = MAX_REPLY_BYTES
-_MOST_CACHED_REPLY_BYTES = 16 * 2**20
-_JSON: list[Header] = [("Content-Type", "application/json")]
+# A response that is put together here is held whole, several times over.
+_MAX_ASSEMBLED_BYTES = MAX_REPLY_BYTES
+_MAX_CACHED_REPLY_BYTES = 16 * 2**20
+
+# A response, and its rows if it is a good one that can be read.
+_Fetched = tuple[Response, ListResponse | None]
 
 
 def is_over_cap(
-    outlet: Dispatcher, family: MergeableGroup, job: BatchInput, body_bytes: int
+    profile: Profile, group: MergeableGroup, batchable: BatchInput, body_bytes: int
 ) -> bool:
     """Whether the upstream would refuse this list for its size."""
-    items, profile, lesson = len(job.items), outlet.profile, family.lesson
-    # Before any reply has been seen, the estimate can be several times too high.
-    if items == 1 or (items * lesson.row_bytes or job.reply_bytes // 4) > _MOST_ASSEMBLED_BYTES:
+    items, learned = len(batchable.items), group.learned
+    # Before any response has been seen, the estimate can be several times too high.
+    if (
+        items == 1
+        or (items * learned.row_bytes or batchable.reply_bytes // 4) > _MAX_ASSEMBLED_BYTES
+    ):
         return False
-    # The estimate for text errs high by a quarter.
-    tokens = job.tokens if job.variant == "tokens" else job.tokens * 3 // 4
     return (
         items > (profile.max_items or items)
         # An upstream that takes no list at all would not take the pieces either.
-        or 1 < (lesson.max_items or 0) < items
+        or 1 < (learned.max_items or 0) < items
         or body_bytes > (profile.max_bytes or body_bytes)
-        or tokens > (profile.max_tokens or tokens)
+        or batchable.tokens > (profile.max_tokens or batchable.tokens)
     )
 
 
 class ListRequest:
-    def __init__(
-        self,
-        outlet: Dispatcher,
-        request: Request,
-        family: MergeableGroup,
-        form: ListBatcher,
-        job: BatchInput,
-    ) -> None:
-        self._outlet, self._request, self._family = outlet, request, family
-        self._form, self._job = form, job
+    def __init__(self, dispatcher: Dispatcher, group: MergeableGroup, batcher: ListBatcher) -> None:
+        self._dispatcher, self._group, self._batcher = dispatcher, group, batcher
+        # Only its first part counts as a request against its tenant's quota.
+        self._counted = False
 
-    async def answer(self, cache: Cache | None) -> Response:
-        job, secret = self._job, self._family.secret
-        if cache is None or job.reply_bytes > _MOST_CACHED_REPLY_BYTES:
-            return (await self._fetch(self._request, job))[0]
-        names = [entry_name(secret, self._request.terms.flow.tenant, item) for item in job.items]
-        hits = await cache.get(secret, names)
-        self._outlet.recorder.looked_up(hits, job.items)
-        missing = [at for at, hit in enumerate(hits) if hit is None]
-        rows = [hit and hit[1] for hit in hits]
+    async def answer(
+        self, request: Request, batchable: BatchInput, cache: Cache | None
+    ) -> Response:
+        if cache is None or batchable.reply_bytes > _MAX_CACHED_REPLY_BYTES:
+            return (await self._fetch(request, batchable))[0]
         try:
-            if not missing:
-                head, _, counts = hits[0]
-                body = self._form.write(head, rows, counts)
-                return Response(200, _JSON, body, mode="cache", reason="cached", input_tokens=0)
-            whole = len(missing) == len(hits)
-            asked = (replace(self._request, buffered=True), job) if whole else self._piece(missing)
-            reply, sheet = await self._fetch(*asked)
-            if sheet:
-                entries = [(sheet.head, row, zero_usage(sheet.counts)) for row in sheet.rows]
-                cache.put(secret, [names[at] for at in missing], entries)
-            if whole or reply.status != 200:
-                return reply
-            if sheet:
-                for at, row in zip(missing, sheet.rows, strict=True):
-                    rows[at] = row
-                return self._rebuilt(reply, sheet, rows)
+            if response := await self._answer_with(cache, request, batchable):
+                return response
         except SplitError:
             pass
-        return await self._outlet.merge(self._request, self._family, job)
+        return (await self._fetch_whole(request, batchable))[0]
 
-    def _piece(self, places: Sequence[int]) -> tuple[Request, BatchInput]:
-        job = self._job
-        items, sizes = [job.items[at] for at in places], [job.sizes[at] for at in places]
-        reply_bytes = job.reply_bytes * len(items) // len(job.items)
-        part = replace(job, items=items, sizes=sizes, tokens=sum(sizes), reply_bytes=reply_bytes)
-        return self._request.with_body(self._form.body_for(job.shared, items)), part
+    async def _answer_with(
+        self, cache: Cache, request: Request, batchable: BatchInput
+    ) -> Response | None:
+        """Sends only the items that are not cached. None if the two parts cannot be joined."""
+        secret, items = self._group.secret, batchable.items
+        names = [entry_name(secret, request.flow.tenant, item) for item in items]
+        hits = await cache.get(secret, names, batchable.sizes)
+        missing = [at for at, hit in enumerate(hits) if hit is None]
+        rows = [hit and hit[1] for hit in hits]
+        if not missing:
+            head, _, counts = hits[0]
+            return Response.cached(self._batcher.write(head, rows, counts))
+        whole = len(missing) == len(hits)
+        asked = (
+            (replace(request, buffered=True), batchable)
+            if whole
+            else self._piece(request, batchable, missing)
+        )
+        response, listed = await self._fetch(*asked)
+        if listed:
+            entries = [(listed.head, row, zero_usage(listed.counts)) for row in listed.rows]
+            cache.put(secret, [names[at] for at in missing], entries)
+        if whole or response.status != 200:
+            return response
+        if listed is None:
+            return None
+        for at, row in zip(missing, listed.rows, strict=True):
+            rows[at] = row
+        return self._rebuilt(response, listed, rows)
 
-    def _rebuilt(self, reply: Response, sheet: ListResponse, rows: Sequence[Any]) -> Response:
-        reply.body = self._form.write(sheet.head, rows, sheet.counts)
-        reply.headers = for_rebuilt_body(reply.headers)
-        return reply
+    def _piece(
+        self, request: Request, batchable: BatchInput, places: Sequence[int]
+    ) -> tuple[Request, BatchInput]:
+        items, sizes = (
+            [batchable.items[at] for at in places],
+            [batchable.sizes[at] for at in places],
+        )
+        reply_bytes = batchable.reply_bytes * len(items) // len(batchable.items)
+        piece = replace(
+            batchable, items=items, sizes=sizes, tokens=sum(sizes), reply_bytes=reply_bytes
+        )
+        return request.with_body(self._batcher.body_for(batchable.shared, items)), piece
 
-    async def _fetch(
-        self, request: Request, job: BatchInput
-    ) -> tuple[Response, ListResponse | None]:
-        """The reply, and its rows if it is a good one that can be read."""
-        if is_over_cap(self._outlet, self._family, job, len(request.plain)):
-            return await ListRequest(self._outlet, request, self._family, self._form, job)._cut_up()
-        return await self._fetch_whole(request, job)
+    def _rebuilt(self, response: Response, listed: ListResponse, rows: Sequence[Any]) -> Response:
+        response.body = self._batcher.write(listed.head, rows, listed.counts)
+        response.headers = for_rebuilt_body(response.headers)
+        return response
 
-    async def _fetch_whole(
-        self, request: Request, job: BatchInput
-    ) -> tuple[Response, ListResponse | None]:
-        reply = await self._outlet.merge(request, self._family, job)
-        if reply.status != 200 or not request.buffered:
-            return reply, None
-        plain = inflate(reply.body, reply.header("content-encoding"), MAX_REPLY_BYTES)
+    async def _fetch(self, request: Request, batchable: BatchInput) -> _Fetched:
+        profile = self._dispatcher.sender.endpoint.profile
+        if is_over_cap(profile, self._group, batchable, len(request.body)):
+            return await self._fetch_in_pieces(request, batchable)
+        return await self._fetch_whole(request, batchable)
+
+    async def _fetch_whole(self, request: Request, batchable: BatchInput) -> _Fetched:
+        request.counted, self._counted = self._counted, True
+        response = await self._dispatcher.batch(request, self._group, batchable)
+        if response.status != 200 or not request.buffered:
+            return response, None
         try:
-            return reply, self._form.read(plain or b"", len(job.items))
+            return response, self._batcher.read(response.decoded() or b"", len(batchable.items))
         except SplitError:
-            return reply, None
+            return response, None
 
-    def _cuts(self) -> list[range]:
-        rules, cuts, start, tokens = self._family.rules, [], 0, 0
-        for at, size in enumerate(self._job.sizes):
+    def _ranges(self, sizes: Sequence[int]) -> list[range]:
+        rules, ranges, start, tokens = self._group.rules, [], 0, 0
+        for at, size in enumerate(sizes):
             if at > start and (at - start == rules.max_items or tokens + size > rules.max_tokens):
-                cuts.append(range(start, at))
+                ranges.append(range(start, at))
                 start, tokens = at, 0
             tokens += size
-        return [*cuts, range(start, len(self._job.sizes))]
+        return [*ranges, range(start, len(sizes))]
 
-    async def _cut_up(self) -> tuple[Response, ListResponse | None]:
+    async def _fetch_in_pieces(self, request: Request, batchable: BatchInput) -> _Fetched:
         """All or nothing: the first piece that fails answers for the whole."""
-        cuts, replies, sheets = self._cuts(), [], []
-        at_once, held_bytes = min(_PIECES_AT_ONCE, self._request.terms.max_queued), 0
-        for first in range(0, len(cuts), at_once):
-            pieces = [self._fetch_whole(*self._piece(cut)) for cut in cuts[first : first + at_once]]
-            for result in await asyncio.gather(*pieces, return_exceptions=True):
-                if isinstance(result, BaseException):
-                    raise result
-                reply, sheet = result
-                if reply.status != 200:
-                    return reply, None
-                held_bytes += len(reply.body)
-                if sheet is None or held_bytes > _MOST_ASSEMBLED_BYTES:
-                    return await self._fetch_whole(self._request, self._job)
-                reply.body = b""
-                replies.append(reply)
-                sheets.append(sheet)
-        counts = reduce(add_usage, (sheet.counts for sheet in sheets))
-        whole = ListResponse(
-            sheets[0].head, [row for sheet in sheets for row in sheet.rows], counts
-        )
-        reply = self._rebuilt(replies[0], whole, whole.rows)
-        reply.headers = [self._summed(header, replies) for header in reply.headers]
-        reply.reason = "cut"
-        reply.input_tokens, reply.output_tokens = self._form.tokens_in(counts)
-        return reply, whole
+        ranges, responses, parts, held_bytes = self._ranges(batchable.sizes), [], [], 0
+        while ranges:
+            at_once = min(_PIECES_AT_ONCE, request.head.tenant.max_queued)
+            # The other pieces skip the tenant's quota, so they must not go before the first has.
+            at_once = 1 if request.flow.request_ms and not self._counted else at_once
+            now, ranges = ranges[:at_once], ranges[at_once:]
+            pieces = [self._fetch_whole(*self._piece(request, batchable, each)) for each in now]
+            for fetched in await asyncio.gather(*pieces, return_exceptions=True):
+                if isinstance(fetched, BaseException):
+                    raise fetched
+                response, listed = fetched
+                if response.status != 200:
+                    return response, None
+                held_bytes += len(response.body)
+                if listed is None or held_bytes > _MAX_ASSEMBLED_BYTES:
+                    return await self._fetch_whole(request, batchable)
+                response.body = b""
+                responses.append(response)
+                parts.append(listed)
+        counts = reduce(add_usage, (part.counts for part in parts))
+        whole = ListResponse(parts[0].head, [row for part in parts for row in part.rows], counts)
+        response = self._rebuilt(responses[0], whole, whole.rows)
+        response.headers = [self._summed(header, responses) for header in response.headers]
+        response.reason, response.usage = Reason.CUT, self._batcher.usage_in(counts)
+        return response, whole
 
-    def _summed(self, header: Header, replies: Sequence[Response]) -> Header:
+    def _summed(self, header: Header, responses: Sequence[Response]) -> Header:
         name = header[0].lower()
-        counts = (
-            [reply.header(name) for reply in replies]
-            if name in self._form.counted_headers
-            else [""]
-        )
+        if name not in self._batcher.counted_headers:
+            return header
+        counts = [response.header(name) for response in responses]
         return (name, str(sum(map(int, counts)))) if all(map(str.isdecimal, counts)) else header

@@ -1,23 +1,30 @@
-"""From an upstream's replies to the pace of a credential and model. No I/O, no clock."""
+"""Pacing: an upstream's configured limits, and those that its responses reveal. No I/O."""
 
 from collections.abc import Mapping
 
+from gateway.config.file import Upstream
 from gateway.scheduling.model import Limits, Pace, Permit, spacing_ms
 from gateway.upstream.faults import reported_limits
 
 DEFAULT_PAUSE_MS = 1000
-_LEAST_PAUSE_MS = 50
-# One 429 may be a fluke, so what it alone can teach is bounded.
+_MIN_PAUSE_MS = 50
+# One 429 may be a fluke, so the spacing guessed from it has a bound.
 _FIRST_GUESS_MS = 250
-# So may many: an overloaded upstream refuses at any pace. Slower limits are left to its pauses.
-_MOST_GUESS_MS = 1250
-_MOST_SPACING_MS = 60_000
+# Many 429s have a bound too: an overloaded upstream refuses at any pace.
+# Slower limits are left to the upstream's own pauses.
+_MAX_GUESS_MS = 1250
+_MAX_SPACING_MS = 60_000
+
+
+def limits_of(upstream: Upstream) -> Limits:
+    slots = upstream.max_in_flight or 0
+    return Limits(slots, upstream.reserved_high, spacing_ms(upstream.rpm), spacing_ms(upstream.tpm))
 
 
 def reported_pace(headers: Mapping[str, str], configured: Limits) -> Pace | None:
     """The pace that rate-limit headers ask for, where the operator has set none."""
     rpm, tpm = reported_limits(headers)
-    call_ms = 0 if configured.call_ms else min(spacing_ms(rpm), _MOST_SPACING_MS)
+    call_ms = 0 if configured.call_ms else min(spacing_ms(rpm), _MAX_SPACING_MS)
     token_ms = 0 if configured.token_ms or (tpm or 0) < 1000 else spacing_ms(tpm)
     return Pace(0, call_ms, token_ms) if call_ms or token_ms else None
 
@@ -25,7 +32,7 @@ def reported_pace(headers: Mapping[str, str], configured: Limits) -> Pace | None
 def pace_after_429(
     headers: Mapping[str, str], pause_ms: float, permit: Permit, configured: Limits
 ) -> Pace:
-    pause_ms = max(pause_ms, _LEAST_PAUSE_MS)
+    pause_ms = max(pause_ms, _MIN_PAUSE_MS)
     reported = reported_pace(headers, configured) or Pace()
     # If the first call after a pause or a lull is refused, the pace is not to blame.
     if configured.call_ms or reported.call_ms or permit.recent_calls <= 1:
@@ -33,6 +40,6 @@ def pace_after_429(
     # The recent calls were all that the upstream would take from their start to the pause's end.
     # Working from the grant keeps calls that were refused together from compounding.
     seen_ms = (permit.recent_ms + pause_ms) / (permit.recent_calls - 1)
-    most_ms = min(max(_FIRST_GUESS_MS, 2 * permit.learned_ms), _MOST_GUESS_MS)
-    call_ms = min(max(seen_ms, 1.25 * permit.learned_ms), most_ms)
+    max_ms = min(max(_FIRST_GUESS_MS, 2 * permit.learned_ms), _MAX_GUESS_MS)
+    call_ms = min(max(seen_ms, 1.25 * permit.learned_ms), max_ms)
     return Pace(pause_ms, call_ms, reported.token_ms, fades=True)

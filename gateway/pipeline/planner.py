@@ -1,152 +1,194 @@
-"""Choosing how a request reaches one upstream: from the cache, merged, or passed through."""
+"""The planner chooses how a request reaches one upstream: from the cache, merged, or alone."""
 
+import os
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import structlog
 
+from gateway.batching import cacheable
 from gateway.batching.base import Batcher, BatchInput, Json
 from gateway.batching.composite.policy import CompositePolicy, MergeDecision, prompt_key
 from gateway.batching.lists import ListBatcher
 from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.config.settings import MB, Settings
-from gateway.pipeline import response_cache
 from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.cache import Cache, entry_name
-from gateway.pipeline.direct import pass_through
+from gateway.pipeline.diagnostics import Diagnostics
 from gateway.pipeline.dispatcher import Dispatcher
+from gateway.pipeline.groups import BatchGroups
 from gateway.pipeline.list_splitting import ListRequest, is_over_cap
-from gateway.pipeline.request import Request, Response
-from gateway.pipeline.streams import Watched
+from gateway.pipeline.request import Request
+from gateway.pipeline.response import Mode, Reason, Response
+from gateway.pipeline.send import Call
+from gateway.pipeline.sender import Attempt
+from gateway.pipeline.streams import ObservedStream
+from gateway.pipeline.target import Target
 from gateway.telemetry.recorder import Recorder
+from gateway.upstream.encodings import offering_readable_encodings
 
 log = structlog.get_logger()
 
 
-class BatchingOptions(NamedTuple):
-    """How a request may be merged, going by its path, its headers and its tenant."""
-
-    native: Batcher | None = None
-    composite: Batcher | None = None
-    # Whether to use `composite`: "off", "auto" or "always".
-    composing: str = "off"
-    # The caller asked for no merging and no cache.
-    direct: bool = False
-
-
 class Planner:
     def __init__(
-        self, upstream: Upstream, settings: Settings, room: AdmissionControl, recorder: Recorder
+        self,
+        upstream: Upstream,
+        settings: Settings,
+        admission: AdmissionControl,
+        recorder: Recorder,
+        diagnostics: Diagnostics,
     ) -> None:
-        self.outlet = Dispatcher(upstream, settings, room, recorder)
+        self.upstream, self.profile = upstream, upstream.profile
+        self.dispatcher = Dispatcher(upstream, settings, admission, recorder)
+        self.groups = BatchGroups(upstream, settings, diagnostics)
         self.cache: Cache | None = None
         if settings.cache_ttl_s:
-            self.cache = Cache(settings.cache_ttl_s, int(settings.cache_mb * MB), self.outlet.fleet)
-        # Requests being handled, and when the last that the cache did not answer ended.
-        self.open = 0
-        self.used_ms = now_ms()
-        self._advisor = CompositePolicy()
+            max_bytes = int(settings.cache_mb * MB)
+            self.cache = Cache(settings.cache_ttl_s, max_bytes, self.dispatcher.redis, recorder)
+        # Requests and WebSockets that are using this upstream.
+        self.users = 0
+        self._settings, self._diagnostics = settings, diagnostics
+        self._composite_policy = CompositePolicy()
 
-    async def answer(self, request: Request, body: Json | None, ways: BatchingOptions) -> Response:
+    @property
+    def is_busy(self) -> bool:
+        # A batch may hold nothing but other replicas' requests.
+        return bool(self.users or self.dispatcher.batches or self.dispatcher.sender.in_flight)
+
+    def reconfigure(self, upstream: Upstream) -> None:
+        """For a change that leaves its URL and kind as they are."""
+        if upstream != self.upstream:
+            self.upstream = upstream
+            self.groups = BatchGroups(upstream, self._settings, self._diagnostics)
+            self.dispatcher.reconfigure(upstream)
+
+    async def answer(self, request: Request, target: Target) -> Response:
         """Raises GatewayError."""
-        if ways.direct or body is None or not (ways.native or ways.composite):
-            return await self._direct(
-                request, body, ways, "asked" if ways.direct else "unbatchable"
-            )
+        api, fields = target.api, request.fields
+        if request.head.batching.direct:
+            return await self.pass_through(request, target, Reason.ASKED)
+        if fields is None or not (api.native or api.composite):
+            return await self.pass_through(request, target, Reason.UNBATCHABLE)
+        # Lists are cached item by item, further on.
         if (
             self.cache
-            and not isinstance(ways.native, ListBatcher)
-            and response_cache.is_repeatable(body)
+            and not isinstance(api.native, ListBatcher)
+            and cacheable.is_cacheable(fields)
         ):
-            return await self._repeatable(self.cache, request, body, ways)
-        return await self._merge(request, body, ways)
+            return await self._answer_with(self.cache, request, target, fields)
+        return await self._merge(request, target, fields)
 
-    async def _direct(
-        self, request: Request, body: Json | None, ways: BatchingOptions, reason: str
-    ) -> Response:
-        repeat = bool(ways.native and ways.native.idempotent)
-        return await pass_through(self.outlet, request, body, reason, repeat=repeat)
-
-    async def _repeatable(
-        self, cache: Cache, request: Request, body: Json, ways: BatchingOptions
-    ) -> Response:
-        digest = request.route.digest("answer", body)
-        if digest is None:
-            return await self._merge(request, body, ways)
-        names = [entry_name(digest.secret, request.terms.flow.tenant)]
-        [kept] = await cache.get(digest.secret, names)
-        self.outlet.recorder.looked_up([kept], [request.plain])
-        if kept:
-            return response_cache.replayed(kept)
-        reply = await self._merge(replace(request, buffered=True), body, ways)
-        if kept := response_cache.keepable(reply):
-            cache.put(digest.secret, names, [kept])
-        return reply
-
-    def _recognise(self, body: Json, ways: BatchingOptions) -> tuple[Batcher, BatchInput] | None:
-        # A native batch gives the same answers as direct calls, so `auto` prefers it.
-        composite = ways.composite if ways.composing != "off" else None
-        forms = (composite, ways.native) if ways.composing == "always" else (ways.native, composite)
+    async def pass_through(self, request: Request, target: Target, reason: Reason) -> Response:
+        """A call of one, in the caller's own task. Raises GatewayError."""
+        began_ms, dispatcher = now_ms(), self.dispatcher
+        permit = await dispatcher.permit(request)
+        sent_ms, result = now_ms(), None
+        # A limit is kept only if the usage in the response can be read.
+        must_read = permit or request.buffered
+        headers = offering_readable_encodings(request.noise) if must_read else request.noise
+        batch_id = permit.id if permit else os.urandom(8).hex()
+        body = request.upload or request.raw or None
+        call = Call(batch_id, target, request.model, [request], headers, body)
+        call.relay = not request.buffered
         try:
-            for form in forms:
-                if form and (job := form.recognise(body, self.outlet.profile)):
-                    return form, job
+            result = await dispatcher.sender.send(Attempt(call, permit))
+        finally:
+            if permit and result and result.relay:
+                result.relay.on_close(partial(dispatcher.scheduler.close, permit))
+            elif permit:
+                dispatcher.scheduler.close(permit)
+        response = result.failure.response if result.failure else result.responses[0]
+        assert response
+        if response.error:
+            raise response.error
+        response.mode, response.reason, response.batch_id = Mode.DIRECT, reason, batch_id
+        response.queue_ms, response.call_ms = sent_ms - began_ms, now_ms() - sent_ms
+        return response
+
+    async def _answer_with(
+        self, cache: Cache, request: Request, target: Target, fields: Json
+    ) -> Response:
+        digest = target.digest("answer", fields)
+        if digest is None:
+            return await self._merge(request, target, fields)
+        names = [entry_name(digest.secret, request.flow.tenant)]
+        [entry] = await cache.get(digest.secret, names, [request.estimate().input_tokens])
+        if entry:
+            return Response.cached(cacheable.from_entry(entry))
+        response = await self._merge(replace(request, buffered=True), target, fields)
+        is_own = response.status == 200 and response.mode is Mode.DIRECT
+        if is_own and (entry := cacheable.to_entry(response.decoded())):
+            cache.put(digest.secret, names, [entry])
+        return response
+
+    def _recognise(self, request: Request, fields: Json) -> tuple[Batcher, BatchInput] | None:
+        api, options = request.head.route.api, request.head.batching
+        wanted = options.composite
+        composite = api.composite if wanted != "off" else None
+        # A native batch gives the same answers as direct calls, so `auto` prefers it.
+        batchers = (composite, api.native) if wanted == "always" else (api.native, composite)
+        try:
+            for batcher in batchers:
+                if batcher and (batchable := batcher.recognise(fields, self.profile)):
+                    is_forced = batcher is composite and wanted == "always"
+                    batchable.short |= is_forced or options.merge_long_answers
+                    return batcher, batchable
         except Exception:
             log.exception("recognition_failed")
         return None
 
-    async def _merge(self, request: Request, body: Json, ways: BatchingOptions) -> Response:
-        found = self._recognise(body, ways)
+    async def _merge(self, request: Request, target: Target, fields: Json) -> Response:
+        found = self._recognise(request, fields)
         if found is None:
-            return await self._direct(request, body, ways, "unbatchable")
-        form, job = found
-        if form.mode == "composite":
-            if ways.composing == "auto":
-                return await self._advised(request, body, ways, form, job)
-            job.short = True
-        return await self._queue(request, body, ways, form, job)
+            return await self.pass_through(request, target, Reason.UNBATCHABLE)
+        if found[0].mode == "composite" and request.head.batching.composite == "auto":
+            return await self._merge_if_it_pays(request, target, *found)
+        return await self._queue(request, target, *found)
 
     async def _queue(
-        self, request: Request, body: Json, ways: BatchingOptions, form: Batcher, job: BatchInput
+        self, request: Request, target: Target, batcher: Batcher, batchable: BatchInput
     ) -> Response:
-        outlet = self.outlet
-        family = outlet.families.find(request, form, job, now_ms())
-        if family is None:
-            return await self._direct(request, body, ways, "unbatchable")
-        if isinstance(form, ListBatcher) and (
-            self.cache or is_over_cap(outlet, family, job, len(request.plain))
+        group = self.groups.find(request, target, batcher, batchable, now_ms())
+        if group is None:
+            return await self.pass_through(request, target, Reason.UNBATCHABLE)
+        if isinstance(batcher, ListBatcher) and (
+            self.cache or is_over_cap(self.profile, group, batchable, len(request.body))
         ):
-            return await ListRequest(outlet, request, family, form, job).answer(self.cache)
-        return await outlet.merge(request, family, job)
+            listed = ListRequest(self.dispatcher, group, batcher)
+            return await listed.answer(request, batchable, self.cache)
+        return await self.dispatcher.batch(request, group, batchable)
 
-    async def _advised(
-        self, request: Request, body: Json, ways: BatchingOptions, form: Batcher, job: BatchInput
+    async def _merge_if_it_pays(
+        self, request: Request, target: Target, batcher: Batcher, batchable: BatchInput
     ) -> Response:
         # Per tenant, so that one tenant's inputs cannot switch merging off for another.
-        key = request.terms.flow.tenant + prompt_key(job)
-        advice = self._advisor.decide(key, job, now_ms())
-        if advice is MergeDecision.LOSING:
-            reply = await self._direct(request, body, ways, "losing")
+        key, policy = request.flow.tenant + prompt_key(batchable), self._composite_policy
+        decision = policy.decide(key, batchable, now_ms())
+        if decision is MergeDecision.LOSING:
+            response = await self.pass_through(request, target, Reason.LOSING)
         else:
-            job.short = advice is MergeDecision.MERGE
-            reply = await self._queue(request, body, ways, form, job)
+            batchable.short = decision is MergeDecision.MERGE
+            response = await self._queue(request, target, batcher, batchable)
 
-        def observe(whole: bool = True) -> None:
-            if not whole:
-                if reply.batch_size > 1:
-                    self._advisor.observe_break(key, now_ms())
-                return
-            self._advisor.observe(
-                key,
-                batch_size=reply.first_size,
-                fell_back=reply.first_size > 1 and reply.batch_size == 1,
-                output_tokens=reply.output_tokens or None,
-                now_ms=now_ms(),
-            )
+        def observe(complete: bool) -> None:
+            usage = response.usage
+            if complete:
+                policy.observe(
+                    key,
+                    batch_size=response.first_batch_size,
+                    fell_back=response.first_batch_size > 1 and response.batch_size == 1,
+                    output_tokens=(usage.output_tokens or None)
+                    if usage and not usage.estimated
+                    else None,
+                    now_ms=now_ms(),
+                )
+            elif response.batch_size > 1:
+                policy.observe_break(key, now_ms())
 
-        if reply.stream:
-            reply.stream = Watched(reply.stream, observe)
-        elif reply.status == 200:
-            observe()
-        return reply
+        if response.stream:
+            response.stream = ObservedStream(response.stream, observe)
+        elif response.status == 200:
+            observe(True)
+        return response

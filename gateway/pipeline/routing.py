@@ -1,46 +1,43 @@
-"""Which upstream takes a request, going by its model."""
+"""Which upstream takes a request, going by the model that it names."""
 
-import json
-import re
 from fnmatch import fnmatchcase
 
-from gateway.batching.base import Json
+from gateway.apis.models import MAX_MODEL_CHARS, model_in_doubtful_body
 from gateway.config.file import DEFAULT, Config
-from gateway.pipeline.planner import Planner
-
-_LONGEST_MODEL = 256
-_MODEL = re.compile(rb'"model"\s*:\s*"([^"\\]{1,256})"')
+from gateway.errors import Code, GatewayError
+from gateway.pipeline.request import Request
 
 
 class Router:
-    def __init__(self, config: Config, services: dict[str, Planner]) -> None:
-        self.services = services
-        self.by_model = [
-            (pattern, services[name])
+    def __init__(self, config: Config) -> None:
+        self.patterns = [
+            (pattern, name)
             for name, upstream in config.upstreams.items()
             for pattern in upstream.models
         ]
 
-    def service_for(self, model: str) -> Planner:
-        for pattern, service in self.by_model:
-            if fnmatchcase(model, pattern):
-                return service
-        return self.services[DEFAULT]
+    def route(self, request: Request) -> str:
+        """Sets the request's model, and returns its upstream's name. Raises GatewayError."""
+        in_body = request.model or self._model_in_body(request)
+        in_path = request.head.route.model
+        request.model = (in_body or in_path)[:MAX_MODEL_CHARS]
+        if not self.patterns:
+            return DEFAULT
+        # Azure's clients name a model in the body and a deployment in the path. Either may match.
+        for model in (request.model, in_path or request.model):
+            for pattern, name in self.patterns:
+                if fnmatchcase(model, pattern):
+                    return name
+        if request.hides_model and not request.model and request.head.tenant.upstreams is not None:
+            raise GatewayError(
+                Code.not_allowed,
+                "This tenant may use only some upstreams, and the request's model cannot be read. "
+                "Use a standard Content-Encoding, and in a large form put `model` first.",
+            )
+        return DEFAULT
 
-    def model_of(self, fields: Json | None, plain: bytes) -> str:
-        """A body too doubtful to merge still must not reach the wrong upstream."""
-        if fields is not None:
-            model = fields.get("model")
-        else:
-            model = _doubtful_model(plain) if self.by_model else None
-        return model[:_LONGEST_MODEL] if type(model) is str else ""
-
-
-def _doubtful_model(plain: bytes) -> object:
-    try:
-        # Unlike the strict parser, this takes lone surrogates, NaN, a BOM and UTF-16.
-        model = json.loads(plain)["model"]
-    except (ValueError, RecursionError, LookupError, TypeError):
-        found = _MODEL.search(plain)
-        return found and found[1].decode(errors="replace")
-    return model.encode(errors="replace").decode() if type(model) is str else None
+    def _model_in_body(self, request: Request) -> str:
+        if request.fields is None:
+            return model_in_doubtful_body(request.body) if self.patterns and request.body else ""
+        model = request.fields.get("model")
+        return model if type(model) is str else ""

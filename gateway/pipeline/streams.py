@@ -1,71 +1,101 @@
-"""Replies that are handed to their caller before they have ended."""
+"""Responses that are handed to their caller before they have ended."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from gateway.apis.usage import UsageFormat, UsageReader
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.request import Stream
+from gateway.pipeline.accounting import Reading
+from gateway.pipeline.response import Response, Stream
 from gateway.upstream.client import UpstreamResponse
-from gateway.upstream.meter import Meter
+from gateway.upstream.encodings import StreamDecoder
+from gateway.upstream.headers import Header
 
-# How far a reader may fall behind a shared stream before it is cut off.
+# How far a reader may fall behind a shared stream before it is disconnected.
 MAX_BEHIND_BYTES = 4 * 2**20
+
+_EVENTS = {"Content-Type": "text/event-stream"}
+
+
+def reading_from(reader: UsageReader, *, complete: bool = True) -> Reading:
+    return Reading(reader.finish(), reader.estimated_output, complete)
 
 
 class Relay:
     """An upstream's own bytes, read only as fast as the caller takes them."""
 
-    def __init__(self, answer: UpstreamResponse, closed: Callable[[Meter], None]) -> None:
-        self._answer: UpstreamResponse | None = answer
-        self._closed = closed
-        self._meter = Meter(answer.headers.get("Content-Encoding", ""))
+    def __init__(self, source: UpstreamResponse, usage_format: UsageFormat) -> None:
+        self._source: UpstreamResponse | None = source
+        self._reader = UsageReader(usage_format, source.headers)
+        encoding = source.headers.get("Content-Encoding", "identity")
+        self._decoder = None if encoding == "identity" else StreamDecoder(encoding)
+        self._complete = False
+        self._callbacks: list[Callable[[], object]] = []
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
 
     async def read(self) -> bytes:
-        chunk = await self._answer.read() if self._answer else b""
+        chunk = await self._source.read() if self._source else b""
         if chunk:
-            self._meter.feed(chunk)
+            self._reader.feed(self._decoder.decode(chunk) if self._decoder else chunk)
         else:
+            self._complete = True
             self.close()
         return chunk
 
+    def reading(self) -> Reading:
+        return reading_from(self._reader, complete=self._complete)
+
     def close(self) -> None:
-        answer, self._answer = self._answer, None
-        if answer:
-            answer.close()
-            self._closed(self._meter)
+        source, self._source = self._source, None
+        if source:
+            source.close()
+            while self._callbacks:
+                self._callbacks.pop(0)()
 
 
 class Pipe:
     """One caller's part of a shared stream. Writing never waits, so no reader holds up another."""
 
-    def __init__(self, hung_up: Callable[[], None]) -> None:
-        self._hung_up = hung_up
+    def __init__(
+        self,
+        usage_format: UsageFormat,
+        on_open: Callable[[Response], None],
+        on_hang_up: Callable[[], None],
+    ) -> None:
+        """`on_open` is given the caller's response, when there is a first chunk for it."""
+        self._on_open, self._on_hang_up = on_open, on_hang_up
+        self._reader = UsageReader(usage_format, _EVENTS)
         self._chunks: deque[bytes] = deque()
         self._behind_bytes = 0
         self._readable = asyncio.Event()
-        self._ended = self._broken = False
+        self.opened = self.ended = self.abandoned = self._broken = False
 
-    def write(self, data: bytes, *, last: bool) -> None:
-        if self._ended:
-            return
+    def write(self, headers: Sequence[Header], data: bytes, *, last: bool) -> None:
+        if not (self.opened or self.ended):
+            self.opened = True
+            self._on_open(Response(200, headers, stream=self))
         if self._behind_bytes > MAX_BEHIND_BYTES:
             self.close()
+        if self.ended:
             return
         if data:
+            self._reader.feed(data)
             self._chunks.append(data)
             self._behind_bytes += len(data)
-        self._ended = last
+        self.ended = last
         self._readable.set()
 
     def abort(self) -> None:
         """After what has been written, the reader gets an error and not a clean end."""
-        if not self._ended:
-            self._ended = self._broken = True
+        if not self.ended:
+            self.ended = self._broken = True
             self._readable.set()
 
     async def read(self) -> bytes:
-        while not self._chunks and not self._ended:
+        while not self._chunks and not self.ended:
             self._readable.clear()
             await self._readable.wait()
         if self._broken and not self._chunks:
@@ -75,27 +105,31 @@ class Pipe:
         self._behind_bytes = 0
         return data
 
+    def reading(self) -> Reading:
+        return reading_from(self._reader, complete=not self._broken)
+
     def close(self) -> None:
         self._chunks.clear()
-        if not self._ended:
+        if not self.ended:
+            self.abandoned = True
             self.abort()
-            self._hung_up()
+            self._on_hang_up()
 
 
-class Watched:
-    """A stream, and something to tell whether it ended cleanly, unless its reader leaves first."""
+class ObservedStream:
+    """Reports whether a stream ended cleanly or broke. It reports nothing if its reader leaves."""
 
-    def __init__(self, stream: Stream, ended: Callable[[bool], None]) -> None:
-        self._stream, self._ended = stream, ended
+    def __init__(self, stream: Stream, on_end: Callable[[bool], None]) -> None:
+        self._stream, self._on_end = stream, on_end
 
     async def read(self) -> bytes:
         try:
             chunk = await self._stream.read()
         except GatewayError:
-            self._ended(False)
+            self._on_end(False)
             raise
         if not chunk:
-            self._ended(True)
+            self._on_end(True)
         return chunk
 
     def close(self) -> None:

@@ -1,27 +1,13 @@
 """Which tenant a key belongs to, and where a key that the gateway holds may be used."""
 
 import hmac
-import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
+from gateway.apis.registry import is_ambiguous
 from gateway.config.file import Config, key_digest
 
-_NAME = r"[\w-][\w.:@-]*"
-# Only known prefixes count: by its ending alone, /v1/threads/x/messages would pass.
-_PREFIX = rf"(/openai/deployments/{_NAME}|(/(?!v\d)[a-z]+)?/v\d[a-z0-9]*(/openai)?|/openai|/api)?"
-_INFERENCE = re.compile(
-    _PREFIX + r"/(embeddings|embed|embed_sparse|moderations|completions|chat/completions(/batch)?"
-    r"|chat|generate|responses|messages(/count_tokens)?|rerank|score|classify|predict|tokenize"
-    r"|audio/(speech|transcriptions|translations)|images/(generations|edits|variations)"
-    rf"|models/{_NAME}:(generateContent|streamGenerateContent|embedContent|batchEmbedContents))",
-    re.ASCII,
-)
-_MODEL_LIST = re.compile(_PREFIX + rf"/(models(/{_NAME}){{0,2}}|tags)", re.ASCII)
-_LIVE_INFERENCE = re.compile(_PREFIX + r"/(realtime|responses)", re.ASCII)
-# Servers differ on what these mean, so a path with one may not go where it seems to.
-_AMBIGUOUS = re.compile(r"/\.\.?(/|$)|//|[\\;%?#\x00-\x20]")
 _SELECTOR = 8
 
 
@@ -46,20 +32,10 @@ def bare_key(header_value: str) -> str:
     return key.strip() if scheme.lower() == "bearer" else header_value.strip()
 
 
-def may_use_held_key(
-    method: str, raw_path: str, allowed: Sequence[str], *, websocket: bool
-) -> bool:
-    path = unquote(raw_path)
-    if _AMBIGUOUS.search(path):
-        return False
-    path = path.removesuffix("/")
-    if any(
+def is_allowed_path(raw_path: str, allowed: Sequence[str]) -> bool:
+    """Whether ALLOW_PATHS opens this path to tenants."""
+    path = unquote(raw_path).removesuffix("/")
+    return not is_ambiguous(raw_path) and any(
         fnmatchcase(path, pattern) or path.startswith(pattern.rstrip("/") + "/")
         for pattern in allowed
-    ):
-        return True
-    if websocket:
-        return bool(_LIVE_INFERENCE.fullmatch(path))
-    # The same paths that generate on POST list stored results on GET.
-    pattern = {"POST": _INFERENCE, "GET": _MODEL_LIST, "HEAD": _MODEL_LIST}.get(method)
-    return bool(pattern and pattern.fullmatch(path))
+    )

@@ -1,53 +1,54 @@
-"""Writing a reply to the client."""
+"""Writing a response to the client."""
 
 import asyncio
 import socket
 import struct
 
+import orjson
 import structlog
 from aiohttp import web
 from multidict import CIMultiDict
 
+from gateway.apis.registry import find_route
 from gateway.errors import GatewayError
-from gateway.pipeline.request import Response
+from gateway.pipeline.response import Response, Stream
 
 log = structlog.get_logger()
 
 
-def _headers(reply: Response) -> CIMultiDict[str]:
-    headers = CIMultiDict(reply.headers)
+def to_http(http: web.BaseRequest, response: Response) -> web.StreamResponse:
+    headers = CIMultiDict(response.headers)
     # Set, not added: the upstream may be another gateway.
-    if reply.reason:
-        headers["X-Batchgate-Mode"] = reply.mode
-        headers["X-Batchgate-Batch-Size"] = str(reply.batch_size)
-        headers["X-Batchgate-Reason"] = reply.reason
-    if reply.batch_id:
-        headers["X-Batchgate-Batch-Id"] = reply.batch_id
-    headers["X-Batchgate-Queue-Ms"] = str(round(reply.queue_ms))
-    return headers
-
-
-def whole_response(reply: Response, path: str) -> web.Response:
-    if reply.error:
-        error = reply.as_error()
-        reply.headers, reply.body = error.headers, error.body(path.partition("?")[0])
-    return web.Response(status=reply.status, body=reply.body, headers=_headers(reply))
-
-
-def streamed_response(reply: Response) -> web.StreamResponse:
-    return web.StreamResponse(status=reply.status, headers=_headers(reply))
+    if response.reason:
+        headers["X-Batchgate-Mode"] = str(response.mode)
+        headers["X-Batchgate-Batch-Size"] = str(response.batch_size)
+        headers["X-Batchgate-Reason"] = str(response.reason)
+    if response.batch_id:
+        headers["X-Batchgate-Batch-Id"] = response.batch_id
+    headers["X-Batchgate-Queue-Ms"] = str(round(response.queue_ms))
+    if response.stream:
+        return web.StreamResponse(status=response.status, headers=headers)
+    body = response.body
+    if error := response.error:
+        shape = find_route(http.method, http.rel_url.raw_path).api.error_shape
+        body = orjson.dumps(shape(error.code, f"batchgate: {error}"))
+    return web.Response(status=response.status, body=body, headers=headers)
 
 
 async def relay(
-    http: web.BaseRequest, response: web.StreamResponse, reply: Response, stall_s: float
+    http: web.BaseRequest,
+    response: web.StreamResponse,
+    stream: Stream,
+    batch_id: str,
+    stall_s: float,
 ) -> None:
     """Each chunk goes out as it comes, and the next is not read until the client has room."""
     if http.version < (1, 1) and response.content_length is None:
-        # Only the connection's end can mark this reply's.
+        # Only the connection's end can mark this response's.
         response.force_close()
     await response.prepare(http)
     try:
-        while chunk := await reply.stream.read():
+        while chunk := await stream.read():
             transport = http.transport
             if transport and transport.get_write_buffer_size() + len(chunk) > 2**15:
                 # A client that has stopped reading would keep its slot for ever.
@@ -58,12 +59,12 @@ async def relay(
         await response.write_eof()
     except (GatewayError, TimeoutError) as error:
         side = error.code.name if isinstance(error, GatewayError) else "client_stalled"
-        log.warning("stream_broken", batch_id=reply.batch_id, error=side)
+        log.warning("stream_broken", batch_id=batch_id, error=side)
         break_off(http, discard=isinstance(error, TimeoutError))
 
 
 def break_off(http: web.BaseRequest, *, discard: bool = False) -> None:
-    """End the connection without ending the reply, so that the client cannot take it for whole."""
+    """End the connection without ending the response, so that it cannot pass for a whole one."""
     transport = http.transport
     if transport is None:
         return

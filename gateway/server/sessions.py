@@ -3,45 +3,46 @@
 import asyncio
 
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.request import Response, Stream, TenantPolicy
+from gateway.pipeline.response import Response, Stream
 from gateway.pipeline.streams import MAX_BEHIND_BYTES
+from gateway.pipeline.tenants import TenantPolicy
 
 
-class Place:
-    """A request's place in its session. It must be left, however the request ends."""
+class Position:
+    """A request's position in its session. It must be left, however the request ends."""
 
     def __init__(self, sessions: "Sessions", name: tuple[str, str]) -> None:
         self._sessions, self._name = sessions, name
-        self._line = sessions.lines.setdefault(name, {})
-        self._turn = asyncio.Event()
-        if not self._line:
-            self._turn.set()
-        self._line[self] = None
+        self._queue = sessions.queues.setdefault(name, {})
+        self._is_first = asyncio.Event()
+        if not self._queue:
+            self._is_first.set()
+        self._queue[self] = None
 
-    async def wait(self, reply: Response) -> None:
+    async def wait(self, response: Response) -> None:
         """Until all before it are answered."""
-        if reply.stream and not self._turn.is_set():
+        if response.stream and not self._is_first.is_set():
             # Left unread, the stream would keep a slot that an earlier request may be waiting for.
-            reply.stream = _ReadAhead(reply.stream)
-        await self._turn.wait()
+            response.stream = _ReadAhead(response.stream)
+        await self._is_first.wait()
 
     def leave(self) -> None:
-        del self._line[self]
-        if self._line:
-            next(iter(self._line))._turn.set()
+        del self._queue[self]
+        if self._queue:
+            next(iter(self._queue))._is_first.set()
         else:
-            del self._sessions.lines[self._name]
+            del self._sessions.queues[self._name]
 
 
 class Sessions:
     def __init__(self) -> None:
-        self.lines: dict[tuple[str, str], dict[Place, None]] = {}
+        self.queues: dict[tuple[str, str], dict[Position, None]] = {}
 
-    def join(self, terms: TenantPolicy, session: str) -> Place:
-        name = terms.tenant, session
-        if len(self.lines.get(name, ())) >= terms.max_queued:
+    def join(self, tenant: TenantPolicy, session: str) -> Position:
+        name = tenant.name, session
+        if len(self.queues.get(name, ())) >= tenant.max_queued:
             raise GatewayError(Code.queue_full, "Too many requests of this session are open.")
-        return Place(self, name)
+        return Position(self, name)
 
 
 class _ReadAhead:

@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 import aiohttp
+import orjson
 from aiohttp import WSMsgType, web
 
+from gateway.errors import GatewayError
 from gateway.pipeline.request import Request
+from gateway.pipeline.submit import Pipeline
 from gateway.server.respond import break_off
-from gateway.upstream.client import Client
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -21,27 +25,42 @@ def is_upgrade(http: web.BaseRequest) -> bool:
 
 
 async def tunnel(
-    http: web.BaseRequest, request: Request, client: Client, most_bytes: int
+    http: web.BaseRequest, request: Request, pipeline: Pipeline, max_bytes: int
 ) -> web.StreamResponse:
     """Raises GatewayError if the upstream does not accept it."""
     offered = ",".join(http.headers.getall("Sec-WebSocket-Protocol", ())).split(",")
     protocols = [name.strip() for name in offered if name.strip()]
-    headers = [
-        header
-        for header in (*request.route.headers, *request.noise)
-        if not header[0].lower().startswith("sec-websocket-")
-    ]
-    far = await client.websocket(request.route.url, headers, protocols, most_bytes)
+    request.model = http.query.get("model", "")
+    metered = await pipeline.open_socket(request, protocols, max_bytes)
+    far = metered.socket
+
+    async def admit(check: Callable[[str], Awaitable[None]], message: str) -> bool:
+        """Whether the message may be passed on. If not, the client is told why."""
+        try:
+            await check(message)
+        except GatewayError as error:
+            event = request.head.route.api.error_shape(error.code, f"batchgate: {error}")
+            event |= {"type": "error", "status": error.status, "headers": dict(error.headers[1:])}
+            await near.send_str(orjson.dumps(event).decode())
+            if check == metered.from_upstream:
+                # The upstream is already at work, and only hanging up stops it.
+                raise ConnectionAbortedError from None
+            return False
+        return True
+
     try:
         near = web.WebSocketResponse(
             protocols=[far.protocol] if far.protocol else (),
             autoping=False,
             autoclose=False,
             compress=False,
-            max_msg_size=most_bytes,
+            max_msg_size=max_bytes,
         )
         await near.prepare(http)
-        pumps = [asyncio.create_task(_pump(*ends)) for ends in ((near, far), (far, near))]
+        pumps = [
+            asyncio.create_task(_pump(near, far, partial(admit, metered.from_client))),
+            asyncio.create_task(_pump(far, near, partial(admit, metered.from_upstream))),
+        ]
         try:
             done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
             if done.pop().result():
@@ -55,17 +74,18 @@ async def tunnel(
         break_off(http)
         return near
     finally:
-        await far.close(code=aiohttp.WSCloseCode.GOING_AWAY)
+        await metered.close()
 
 
-async def _pump(source: Socket, sink: Socket) -> bool:
+async def _pump(source: Socket, sink: Socket, admit: Callable[[str], Awaitable[bool]]) -> bool:
     """Returns whether it ended with a close frame."""
     with contextlib.suppress(ConnectionError):
         while True:
             message = await source.receive()
             match message.type:
                 case WSMsgType.TEXT:
-                    await sink.send_str(message.data)
+                    if await admit(message.data):
+                        await sink.send_str(message.data)
                 case WSMsgType.BINARY:
                     await sink.send_bytes(message.data)
                 case WSMsgType.PING:

@@ -2,14 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from threading import Thread
 
 import structlog
+from opentelemetry.sdk.metrics.export import Metric
 
-if TYPE_CHECKING:
-    from gateway.app import Gateway
-    from gateway.telemetry.otlp import Sender
+from gateway.telemetry.recorder import Recorder
 
 log = structlog.get_logger()
 
@@ -48,9 +47,10 @@ def is_wanted(signal: str, environ: Mapping[str, str]) -> bool:
 class Export:
     """The SDK reads the process's own environment, so this does too."""
 
-    def __init__(self, gateway: "Gateway") -> None:
-        self._gateway = gateway
-        self._senders: list[Sender] = []
+    def __init__(self, recorder: Recorder, collect: Callable[[], list[Metric]]) -> None:
+        self._recorder, self._collect = recorder, collect
+        # Each starts an exporter's last export.
+        self._finishers: list[Callable[[], Thread]] = []
 
     def start(self) -> None:
         for signal in ("TRACES", "METRICS"):
@@ -59,9 +59,11 @@ class Export:
             # Not at the top: most gateways export nothing, and need not hold protobuf in memory.
             from gateway.telemetry import otlp
 
-            kind = otlp.SpanSender if signal == "TRACES" else otlp.MetricSender
             try:
-                self._senders.append(kind(self._gateway))
+                if signal == "TRACES":
+                    self._finishers.append(otlp.SpanSender(self._recorder).finish)
+                else:
+                    self._finishers.append(otlp.MetricSender(self._collect).finish)
             except Exception:
                 problem = f"an OTEL_* variable is not valid, so no {signal.lower()} are exported"
                 log.warning("setting", problem=problem, exc_info=True)
@@ -70,8 +72,8 @@ class Export:
 
     async def stop(self) -> None:
         """Sends what is left, unless the collector is slow to take it."""
-        senders, self._senders = self._senders, []
-        threads = [sender.finish() for sender in senders]
+        finishers, self._finishers = self._finishers, []
+        threads = [finish() for finish in finishers]
         deadline_s = asyncio.get_running_loop().time() + _LAST_EXPORT_S
         for thread in threads:
             await asyncio.to_thread(thread.join, deadline_s - asyncio.get_running_loop().time())

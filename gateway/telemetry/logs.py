@@ -1,10 +1,12 @@
 """One log on stderr, for our events and for those of libraries."""
 
+import contextlib
 import logging
 import math
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ import structlog
 from structlog.typing import EventDict
 
 _QUIET_S = 60
-_MOST_PLACES = 1000
+_MAX_PLACES = 1000
 # Its complaint about a malformed OTEL_EXPORTER_OTLP_HEADERS quotes the header, key and all.
 _QUOTES_SECRETS = "opentelemetry.util.re"
 
@@ -32,7 +34,7 @@ class Throttle(logging.Filter):
         if now_s < last_s + _QUIET_S:
             self._places[place] = last_s, held + 1
             return None
-        if len(self._places) >= _MOST_PLACES:
+        if len(self._places) >= _MAX_PLACES:
             self._places.clear()
         self._places[place] = now_s, 0
         return held
@@ -72,6 +74,16 @@ def _to_json(event: Any, **_: Any) -> str:
     except orjson.JSONEncodeError:
         # A header value that was not UTF-8.
         return orjson.dumps({name: ascii(value) for name, value in event.items()}).decode()
+
+
+@contextlib.contextmanager
+def silenced_logs() -> Iterator[None]:
+    before = structlog.get_config()
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    try:
+        yield
+    finally:
+        structlog.configure(**before)
 
 
 def configure_logs(level: str, style: str) -> None:

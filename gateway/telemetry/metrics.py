@@ -72,18 +72,28 @@ class Metrics:
         self.queue_wait = histogram(
             "batchgate.queue.wait",
             "s",
-            "Time that a request waited for company and capacity.",
+            "Time that a request waited for a batch and for capacity.",
             WAITS_S,
             priority,
         )
         self.tokens = counter(
             "batchgate.tokens", "Tenants' shares of reported usage.", tenant, Label("type")
         )
+        self.usage = counter(
+            "batchgate.usage.tokens",
+            "Tokens that tenants have used, as reported or else as estimated.",
+            *(tenant, Label("model"), Label("type"), Label("source")),
+        )
         self.rejections = counter(
             "batchgate.rejections", "Requests that the gateway refused.", tenant, Label("code")
         )
         self.queue_timeouts = counter(
             "batchgate.queue.timeouts", "Waits for capacity that ran out.", priority
+        )
+        self.quota_timeouts = counter(
+            "batchgate.quota.timeouts",
+            "Waits for a tenant's own quota that ran out.",
+            *(self.upstream, tenant, Label("quota")),
         )
         self.cache_lookups = counter(
             "batchgate.cache.lookups", "Items looked up in the cache.", Label("result")
@@ -107,9 +117,9 @@ class Metrics:
             *(upstream, Label("size")),
         )
         self.in_flight = gauge("batchgate.in_flight", "Upstream calls under way.", upstream)
-        self.flushes = counter("batchgate.flushes", "Batches cut, by why.", Label("reason"))
+        self.flushes = counter("batchgate.flushes", "Batches flushed, by reason.", Label("reason"))
         self.fallbacks = counter(
-            "batchgate.fallbacks", "Times that work was sent again, by why.", Label("reason")
+            "batchgate.fallbacks", "Times that work was sent again, by reason.", Label("reason")
         )
         self._calls_saved = gauge("batchgate.calls_saved", "Calls saved, net of retries.")
         self._tokens_saved = gauge(
@@ -133,7 +143,7 @@ class Metrics:
             "batchgate.config.reloads", "Changes of the config file.", Label("result")
         )
         self.loop_lag = histogram(
-            "batchgate.event_loop.lag", "s", "How late a timer rang, ten times a second.", LAGS_S
+            "batchgate.event_loop.lag", "s", "How late a timer fired, ten times a second.", LAGS_S
         )
 
     def _define_gen_ai(self) -> None:

@@ -1,142 +1,164 @@
-"""What the gateway tells telemetry about requests. Calls are recorded in `calls`."""
+"""The recorder turns records and events into metrics, spans and debug logs."""
 
-import os
-import re
-from collections.abc import Sequence, Sized
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Any
 
 import structlog
-from aiohttp import web
 
-from gateway.clock import now_ms
 from gateway.errors import Code
-from gateway.pipeline.diagnostics import Diagnostics
-from gateway.pipeline.faults import Failure
-from gateway.pipeline.request import Response
-from gateway.pipeline.savings import tokens_in
+from gateway.telemetry import metrics as names
 from gateway.telemetry.metrics import PRIORITIES, Metrics
-from gateway.telemetry.traces import Tracer
-from gateway.upstream.faults import Fault
-
-if TYPE_CHECKING:
-    from gateway.server.handler import Exchange
+from gateway.telemetry.records import CLIENT_CLOSED, CallEnd, CallStart, RequestRecord, UsageRecord
+from gateway.telemetry.series import shown
+from gateway.telemetry.traces import CallSpan, RequestSpan, Tracer
 
 log = structlog.get_logger()
 
-# The status, by nginx's custom, when the caller left before there was a reply.
-LEFT = 499
-
-_NO_REPLY = Response(LEFT)
 _NO_TENANT = "(unknown)"
-_REFUSALS = {code.name for code in Code if code.status < 500 or code is Code.queue_timeout}
-_SANE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
-# A flow's id starts with its priority's digit.
-_PRIORITY_OF = {str(rank): name for rank, name in enumerate(PRIORITIES)}
+_REJECTIONS = {code.name for code in Code if code.status < 500 or code is Code.queue_timeout}
+# Where the GenAI conventions' name for a provider is not our name for its kind.
+_PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai"}
+_SIZE_CLASSES = ((1, "1"), (4, "2-4"), (16, "5-16"), (64, "17-64"))
 
 
-def request_id(http: web.BaseRequest) -> str:
-    """The caller's own, if it is sane. Otherwise one is made, the first time it is needed."""
-    given = http.headers.get("X-Request-Id", "")
-    if _SANE_ID.fullmatch(given):
-        return given
-    state = vars(http)
-    made: str = state.setdefault("batchgate_id", os.urandom(8).hex())
-    return made
+def _size_class(size: int) -> str:
+    for largest, name in _SIZE_CLASSES:
+        if size <= largest:
+            return name
+    return "65+"
 
 
 class Recorder:
     def __init__(self, *, debug: bool = False) -> None:
-        self.metrics, self.apart, self.debug = Metrics(), Diagnostics(), debug
+        self.metrics, self.debug = Metrics(), debug
         self.tracer: Tracer | None = None
 
-    def request_ended(self, http: web.BaseRequest, exchange: "Exchange") -> None:
-        """This runs for every request, so the usual case makes no call that it can do without."""
-        metrics, caller, reply = self.metrics, exchange.caller, exchange.reply or _NO_REPLY
-        took_ms, mode = now_ms() - exchange.began_ms, reply.mode
-        if reply.reason and caller:
-            terms = caller.terms
-            metrics.queue_wait[_PRIORITY_OF[terms.flow.id[0]]].add(reply.queue_ms / 1000)
-            if reply.input_tokens:
-                metrics.tokens[terms.tenant, "input"].value += reply.input_tokens
-            if reply.output_tokens:
-                metrics.tokens[terms.tenant, "output"].value += reply.output_tokens
-            if mode == "direct":
-                self.apart.went_alone(reply.reason, caller.ways)
-        elif mode != "tunnel":
-            mode = "none"
-            self._unanswered(exchange, reply, took_ms)
-        metrics.requests[exchange.upstream, mode, reply.status].value += 1
-        metrics.request_duration[mode].add(took_ms / 1000)
-        if exchange.span or self.debug:
-            self._describe(http, exchange, reply, mode, took_ms)
+    def request_ended(self, record: RequestRecord) -> None:
+        metrics, waited_ms = self.metrics, record.queue_ms
+        if not record.reason:
+            if record.error in _REJECTIONS:
+                metrics.rejections[record.tenant or _NO_TENANT, record.error].value += 1
+            # Leaving out those that waited in vain would flatter the percentiles.
+            if record.error == Code.queue_timeout.name:
+                waited_ms = waited_ms or record.took_ms
+        if record.reason or waited_ms:
+            metrics.queue_wait[PRIORITIES[record.priority]].add(waited_ms / 1000)
+        metrics.requests[record.upstream, record.mode, record.status].value += 1
+        metrics.request_duration[record.mode].add(record.took_ms / 1000)
 
-    def _unanswered(self, exchange: "Exchange", reply: Response, took_ms: float) -> None:
-        terms = exchange.caller.terms if exchange.caller else None
-        if reply.error in _REFUSALS:
-            self.metrics.rejections[terms.tenant if terms else _NO_TENANT, reply.error].value += 1
-        # Leaving out those that waited in vain would flatter the percentiles.
-        waited_ms = reply.queue_ms or (took_ms if reply.error == Code.queue_timeout.name else 0)
-        if terms and waited_ms:
-            self.metrics.queue_wait[PRIORITIES[terms.flow.priority]].add(waited_ms / 1000)
-
-    def _describe(
-        self,
-        http: web.BaseRequest,
-        exchange: "Exchange",
-        reply: Response,
-        mode: str,
-        took_ms: float,
-    ) -> None:
-        span = exchange.span
-        if not (self.debug or (span and span.sampled)):
-            return
-        facts: dict[str, Any] = {"request_id": request_id(http), "upstream": exchange.upstream}
-        if exchange.caller:
-            terms = exchange.caller.terms
-            facts |= {"tenant": terms.tenant, "priority": PRIORITIES[terms.flow.priority]}
-        facts |= {"mode": mode, "queue_ms": round(float(reply.queue_ms), 1)}
-        if reply.batch_id:
-            facts |= {"batch_id": reply.batch_id, "batch_size": reply.batch_size}
-        if reply.reason:
-            facts["reason"] = reply.reason
+    def describe(self, record: RequestRecord, request_id: str, span: RequestSpan | None) -> None:
+        """Ends a request's span, and logs the request at debug level."""
+        facts: dict[str, Any] = {"request_id": request_id, "upstream": record.upstream}
+        if record.tenant:
+            facts |= {"tenant": record.tenant, "priority": PRIORITIES[record.priority]}
+        facts |= {"mode": str(record.mode), "queue_ms": round(float(record.queue_ms), 1)}
+        if record.batch_id:
+            facts |= {"batch_id": record.batch_id, "batch_size": record.batch_size}
+        if record.reason:
+            facts["reason"] = str(record.reason)
         if span:
-            span.end(reply.status, reply.error, facts)
+            span.end(record.status, record.error, facts)
             facts["trace_id"] = span.trace_id
         if self.debug:
-            if reply.error:
-                facts["error"] = reply.error
-            log.debug("request", **facts, status=reply.status, took_ms=round(took_ms, 1))
+            if record.error:
+                facts["error"] = record.error
+            log.debug("request", **facts, status=record.status, took_ms=round(record.took_ms, 1))
+
+    def used(self, record: UsageRecord) -> None:
+        tenant, model, input_tokens, cached_tokens, output_tokens, estimated = record
+        metrics, source = self.metrics, "estimated" if estimated else "reported"
+        if input_tokens > cached_tokens:
+            metrics.usage[tenant, model, "input", source].value += input_tokens - cached_tokens
+        if cached_tokens:
+            metrics.usage[tenant, model, "cached", source].value += cached_tokens
+        if output_tokens:
+            metrics.usage[tenant, model, "output", source].value += output_tokens
+        if input_tokens and not estimated:
+            metrics.tokens[tenant, "input"].value += input_tokens
+        if output_tokens and not estimated:
+            metrics.tokens[tenant, "output"].value += output_tokens
+
+    def call_started(self, start: CallStart, traceparents: Iterable[str]) -> CallSpan | None:
+        peer = start.peer
+        self.metrics.in_flight[peer.upstream].value += 1
+        if not self.tracer:
+            return None
+        attributes: dict[str, Any] = {
+            "http.request.method": start.method,
+            "server.address": peer.host,
+            "server.port": peer.port,
+            "batchgate.upstream": peer.upstream,
+            "batchgate.mode": str(start.mode),
+            "batchgate.batch_id": start.batch_id,
+            "batchgate.batch_size": start.size,
+        }
+        name, model = start.method, shown(start.model)
+        if start.operation:
+            name, provider = (
+                f"{start.operation} {model}".rstrip(),
+                _PROVIDERS.get(peer.kind, peer.kind),
+            )
+            attributes |= {names.OPERATION: start.operation, names.PROVIDER: provider}
+            attributes |= {names.MODEL: model} if model else {}
+        return self.tracer.call(name, list(traceparents), attributes)
+
+    def call_ended(self, start: CallStart, end: CallEnd, span: CallSpan | None) -> None:
+        metrics, (upstream, kind, host, port) = self.metrics, start.peer
+        status, took_s = end.status, end.took_ms / 1000
+        metrics.in_flight[upstream].value -= 1
+        metrics.calls[upstream, start.mode, status].value += 1
+        metrics.batch_size[upstream].add(start.size)
+        metrics.call_duration[upstream, _size_class(start.size)].add(took_s)
+        metrics.calls_saved.value += end.calls_saved
+        metrics.tokens_saved.value += end.tokens_saved
+        cancelled = status == CLIENT_CLOSED
+        error = end.error or ("" if status < 400 else "cancelled" if cancelled else str(status))
+        if start.operation:
+            labels = (start.operation, _PROVIDERS.get(kind, kind), host, port, start.model)
+            metrics.gen_ai_duration[(*labels, error)].add(took_s)
+            if end.input_tokens is not None:
+                metrics.gen_ai_usage[(*labels, "input")].add(end.input_tokens)
+            if end.output_tokens:
+                metrics.gen_ai_usage[(*labels, "output")].add(end.output_tokens)
+        if span:
+            usage = {
+                names.INPUT_TOKENS: end.input_tokens,
+                names.OUTPUT_TOKENS: end.output_tokens or None,
+            }
+            span.end(None if end.error or cancelled else status, error, usage)
+        if self.debug:
+            facts = {
+                "upstream": upstream,
+                "mode": str(start.mode),
+                "size": start.size,
+                "status": status,
+            }
+            log.debug("call", batch_id=start.batch_id, **facts, took_ms=round(end.took_ms, 1))
 
     def flushed(self, reason: str) -> None:
         self.metrics.flushes[reason].value += 1
 
-    def fell_back(self, failure: Failure) -> None:
-        if failure.try_plain:
-            reason = "option_refused"
-        elif failure.fault is None:
-            reason = "unusable_reply"
-        else:
-            reason = "server_error" if failure.fault is Fault.SERVER else "content_error"
+    def fell_back(self, reason: str, wasted_calls: int = 0) -> None:
         self.metrics.fallbacks[reason].value += 1
+        self.metrics.calls_saved.value -= wasted_calls
 
-    def changed_upstream(self) -> None:
-        self.metrics.fallbacks["other_upstream"].value += 1
+    def probed(self) -> None:
+        """A keep-warm probe is a call that answers no request."""
         self.metrics.calls_saved.value -= 1
-
-    def lost(self) -> None:
-        self.metrics.fallbacks["resubmitted"].value += 1
 
     def timed_out(self, priority: int) -> None:
         self.metrics.queue_timeouts[PRIORITIES[priority]].value += 1
 
-    def looked_up(self, found: Sequence[object], items: Sequence[Sized]) -> None:
-        """One request's items, and what the cache had for each."""
+    def over_quota(self, upstream: str, tenant: str, quota: str) -> None:
+        self.metrics.quota_timeouts[upstream, tenant, quota].value += 1
+
+    def looked_up(self, hits: int, misses: int, tokens_saved: int) -> None:
+        """For one request's items."""
         metrics = self.metrics
-        hits = [item for item, value in zip(items, found, strict=True) if value is not None]
-        metrics.cache_lookups["hit"].value += len(hits)
-        metrics.cache_lookups["miss"].value += len(items) - len(hits)
-        metrics.calls_saved.value += len(hits) == len(items)
-        metrics.tokens_saved.value += sum(map(tokens_in, hits))
+        metrics.cache_lookups["hit"].value += hits
+        metrics.cache_lookups["miss"].value += misses
+        metrics.calls_saved.value += not misses
+        metrics.tokens_saved.value += tokens_saved
 
     def reloaded(self, result: str) -> None:
         self.metrics.config_reloads[result].value += 1

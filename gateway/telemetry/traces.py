@@ -1,46 +1,15 @@
 """Spans for requests and calls. A gateway with no exporter has no Tracer, and makes none."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
-from aiohttp import web
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from gateway.upstream.headers import Header
-
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
-# By how a path ends, with the GenAI conventions' operation. The rest of a path is the caller's
-# own text, so only the ending is ever recorded.
-_ROUTES = {
-    "/embeddings": "embeddings",
-    "/embed": "embeddings",
-    "/chat/completions": "chat",
-    "/messages": "chat",
-    "/responses": "chat",
-    "/api/chat": "chat",
-    "/completions": "text_completion",
-    "/api/generate": "text_completion",
-    "/moderations": "moderations",
-    "/rerank": "rerank",
-    ":generateContent": "generate_content",
-    ":streamGenerateContent": "generate_content",
-}
-_LONGEST_ROUTE = max(map(len, _ROUTES))
 _W3C = TraceContextTextMapPropagator()
-
-
-@lru_cache(maxsize=256)
-def _route_of(tail: str) -> str:
-    return next((ending for ending in _ROUTES if tail.endswith(ending)), "")
-
-
-def operation_of(path: str) -> str:
-    """ "" for a path that is not known to run a model."""
-    return _ROUTES.get(_route_of(path[-_LONGEST_ROUTE:]), "")
 
 
 def _traceparent(span: Span) -> str:
@@ -85,14 +54,10 @@ class RequestSpan:
 
 
 class CallSpan:
-    __slots__ = ("_span",)
+    __slots__ = ("_span", "traceparent")
 
     def __init__(self, span: Span) -> None:
-        self._span = span
-
-    def propagate(self, headers: list[Header]) -> list[Header]:
-        others = [header for header in headers if header[0].lower() != "traceparent"]
-        return [*others, ("traceparent", _traceparent(self._span))]
+        self._span, self.traceparent = span, _traceparent(span)
 
     def end(self, status: int | None, error: str, counts: Mapping[str, int | None]) -> None:
         _end(self._span, status, error, {name: n for name, n in counts.items() if n is not None})
@@ -103,13 +68,13 @@ class Tracer:
         """The sampler judges requests. A call is recorded exactly when one of its members is."""
         self._sampling, self._always = sampling, always
 
-    def request(self, http: web.BaseRequest) -> RequestSpan:
-        headers, method = http.headers, http.method if http.method in _METHODS else "_OTHER"
+    def request(self, method: str, route: str, headers: Mapping[str, str]) -> RequestSpan:
+        """`route` is a known ending, or "". The rest of a path is the caller's own text."""
+        method = method if method in _METHODS else "_OTHER"
         parent = Context()
         if "traceparent" in headers:
             carrier = {name: headers.get(name, "") for name in ("traceparent", "tracestate")}
             parent = _W3C.extract({name: text for name, text in carrier.items() if text}, parent)
-        route = _route_of(http.raw_path.partition("?")[0][-_LONGEST_ROUTE:])
         attributes = {"http.request.method": method} | ({"http.route": route} if route else {})
         name = f"{method if method in _METHODS else 'HTTP'} {route}".rstrip()
         return RequestSpan(self._sampling.start_span(name, parent, SpanKind.SERVER, attributes))

@@ -1,7 +1,6 @@
-"""The HTTP client for one upstream. It adds nothing, decodes nothing and remembers nothing."""
+"""The HTTP client for one endpoint. It adds nothing, decodes nothing and remembers nothing."""
 
 import asyncio
-import re
 import ssl
 import time
 import urllib.request
@@ -15,7 +14,8 @@ import structlog
 from yarl import URL
 
 from gateway.errors import Code, GatewayError
-from gateway.upstream.headers import Header, end_to_end, inflate, retry_advice
+from gateway.upstream.encodings import decode_body
+from gateway.upstream.headers import Header, end_to_end, retry_headers
 
 log = structlog.get_logger()
 
@@ -26,29 +26,11 @@ _CONNECT_TIMEOUT_S = 10
 # vLLM drops idle sockets at 5 s. Retiring them first avoids racing it.
 _IDLE_SOCKET_S = 4
 _CHUNK_BYTES = 2**18
-_VERSION_SEGMENT = re.compile(r"/v\d+[a-z0-9]*(/|$)")
-_LEADING_V1 = re.compile(r"/v1(?=[/?]|$)")
 _NOT_ADDED = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _DROPS = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError)
 
 Body = bytes | AsyncIterator[bytes] | None
-
-
-def join_url(base: str, target: str) -> URL:
-    """Where a request for `target` (a path and query) goes. The host is always that of `base`."""
-    parts = urlsplit(base)
-    prefix = parts.path.rstrip("/")
-    if _VERSION_SEGMENT.search(prefix) and _LEADING_V1.match(target):
-        target = target[3:]
-    path, _, query = target.partition("?")
-    return URL.build(
-        scheme=parts.scheme,
-        authority=parts.netloc,
-        path=prefix + path or "/",
-        query_string="&".join(filter(None, (parts.query, query))),
-        encoded=True,
-    )
 
 
 def _failure(error: BaseException) -> GatewayError:
@@ -84,11 +66,11 @@ class UpstreamResponse:
         if self._closed:
             self._closed.remove_done_callback(_retrieve)
             self._closed.add_done_callback(_retrieve)
-            self._closed.add_done_callback(self._pass_on_garbling)
+            self._closed.add_done_callback(self._report_bad_framing)
         else:
-            self._pass_on_garbling(None)
+            self._report_bad_framing(None)
 
-    def _pass_on_garbling(self, _: object) -> None:
+    def _report_bad_framing(self, _: object) -> None:
         """After bad framing in a body, aiohttp hangs up but leaves its reader waiting for ever."""
         error = None if self._protocol is None else self._protocol.exception()
         content = self._response.content
@@ -111,28 +93,28 @@ class UpstreamResponse:
         except _FAILURES as error:
             raise _failure(error) from error
 
-    async def read_some(self, most_bytes: int) -> bytes:
+    async def read_some(self, max_bytes: int) -> bytes:
         """The body, or enough of it to show that it is larger than this."""
         chunks, size = [], 0
-        while size <= most_bytes and (chunk := await self.read()):
+        while size <= max_bytes and (chunk := await self.read()):
             chunks.append(chunk)
             size += len(chunk)
         return b"".join(chunks)
 
-    async def read_all(self, most_bytes: int = MAX_REPLY_BYTES) -> bytes:
-        body = await self.read_some(most_bytes)
-        if len(body) > most_bytes:
+    async def read_all(self, max_bytes: int = MAX_REPLY_BYTES) -> bytes:
+        body = await self.read_some(max_bytes)
+        if len(body) > max_bytes:
             raise GatewayError(Code.upstream_unreachable, "The upstream's reply is too large.")
         return body
 
     def decoded(self, raw: bytes) -> bytes:
         """The body without its content encoding, or b"" if that cannot be read."""
-        plain = inflate(raw, self.headers.get("Content-Encoding", ""), MAX_REPLY_BYTES)
-        return plain if plain is not None and len(plain) <= MAX_REPLY_BYTES else b""
+        decoded = decode_body(raw, self.headers.get("Content-Encoding", ""), MAX_REPLY_BYTES)
+        return decoded if decoded is not None and len(decoded) <= MAX_REPLY_BYTES else b""
 
     def close(self) -> None:
         if self._closed:
-            self._closed.remove_done_callback(self._pass_on_garbling)
+            self._closed.remove_done_callback(self._report_bad_framing)
         # With the body unfinished this drops the connection, which is what stops the upstream.
         self._response.release()
 
@@ -155,7 +137,7 @@ def _proxy_for(base: str) -> str | None:
 
 class Client:
     def __init__(self, base_url: str, silence_s: float) -> None:
-        self._silence_s, self._quiet_until_s = silence_s, 0.0
+        self._silence_s, self._next_log_s = silence_s, 0.0
         self._proxy = _proxy_for(base_url)
         self._secure = base_url.lower().startswith("https")
         self._session = self._open(keepalive_timeout=_IDLE_SOCKET_S)
@@ -181,28 +163,34 @@ class Client:
         )
 
     async def send(
-        self, method: str, url: URL, headers: Sequence[Header], body: Body, *, repeat: bool = False
+        self,
+        method: str,
+        url: URL,
+        headers: Sequence[Header],
+        body: Body,
+        *,
+        idempotent: bool = False,
     ) -> UpstreamResponse:
         """Returns once the reply's head has come. Raises GatewayError.
 
-        With `repeat`, a call whose connection is lost before any reply is sent once more, on a
+        An `idempotent` call whose connection is lost before any reply is sent once more, on a
         new one: the upstream may have closed an idle socket just as we took it.
         """
         try:
             try:
                 return await self._send(self._session, method, url, headers, body)
             except _FAILURES as error:
-                if not (repeat and is_drop(error)):
+                if not (idempotent and is_drop(error)):
                     raise
             return await self._send(self._fresh_session, method, url, headers, body)
         except _FAILURES as error:
-            self._report(url, error)
+            self._log_failure(url, error)
             raise _failure(error) from error
 
-    def _report(self, url: URL, error: BaseException) -> None:
+    def _log_failure(self, url: URL, error: BaseException) -> None:
         """Once a second at most, and without the error's text, which may quote a URL's key."""
-        if time.monotonic() >= self._quiet_until_s:
-            self._quiet_until_s = time.monotonic() + 1
+        if time.monotonic() >= self._next_log_s:
+            self._next_log_s = time.monotonic() + 1
             causes = (type(each).__name__ for each in (error, error.__cause__) if each)
             log.warning("upstream_failed", host=url.host, cause=": ".join(causes))
 
@@ -236,7 +224,7 @@ class Client:
                 upload.stall = None
 
     async def websocket(
-        self, url: URL, headers: Sequence[Header], protocols: Sequence[str], most_bytes: int
+        self, url: URL, headers: Sequence[Header], protocols: Sequence[str], max_bytes: int
     ) -> aiohttp.ClientWebSocketResponse:
         """Raises GatewayError, with the upstream's status if it refused the upgrade."""
         try:
@@ -246,14 +234,14 @@ class Client:
                 protocols=protocols,
                 autoping=False,
                 autoclose=False,
-                max_msg_size=most_bytes,
+                max_msg_size=max_bytes,
             )
         except aiohttp.WSServerHandshakeError as error:
             status = error.status if error.status >= 400 else 502
             message = "The upstream refused the WebSocket upgrade."
-            advice = retry_advice(error.headers.items()) if error.headers else ()
+            hints = retry_headers(error.headers.items()) if error.headers else ()
             raise GatewayError(
-                Code.upstream_error, message, status=status, advice=advice
+                Code.upstream_error, message, status=status, retry_headers=hints
             ) from error
         except _FAILURES as error:
             raise _failure(error) from error

@@ -51,7 +51,7 @@ def classify(status: int, body: bytes, profile: Profile) -> Fault:
     return Fault.CONTENT
 
 
-def is_about_bulk(status: int, body: bytes) -> bool:
+def is_about_tokens(status: int, body: bytes) -> bool:
     """Whether a refusal for size is about tokens or bytes rather than the number of items."""
     text = body[:_ERROR_BYTES_READ].lower()
     counted = any(word in text for word in (b"batch size", b"items", b"inputs"))

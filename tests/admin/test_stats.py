@@ -26,7 +26,7 @@ async def test_figures_add_up_and_reach_the_history(launch, upstream):
     replica = await launch(**when_full(6))
     await embed_all(replica, inputs(6), tenant="search")
     await replica.embed("x", priority="soon")
-    await until(lambda: replica.gateway.history.moments[-1].requests == 7)
+    await until(lambda: replica.gateway.history.snapshots[-1].requests == 7)
     stats = await stats_of(replica)
     totals = {"requests": 7, "calls": 1, "calls_saved": 5, "rejected": 1, "failed": 0}
     assert totals.items() <= stats["totals"].items()

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from hypothesis import strategies as st
 
+from gateway.apis.registry import find_route
 from gateway.batching.base import parse_body
-from gateway.batching.table import native_format
 from gateway.config.profiles import PROFILES
 
 texts = st.sampled_from(["a", "b", "same", 'say "hi"\n', "日本語 🙂", "long " * 40, "},{"])
@@ -16,6 +16,10 @@ token_lists = st.lists(st.integers(0, 3), min_size=1, max_size=4)
 text_inputs = texts | st.lists(texts, min_size=1, max_size=4)
 token_inputs = token_lists | st.lists(token_lists, min_size=1, max_size=3)
 indents = st.sampled_from([None, 1])
+
+
+def native_batcher(path):
+    return find_route("POST", path).api.native
 
 
 def callers(inputs):
@@ -50,7 +54,7 @@ def load(raw):
 
 def recognise(path, body, kind="generic"):
     parsed = parse_body(body if type(body) is bytes else json.dumps(body).encode())
-    return None if parsed is None else native_format(path).recognise(parsed, PROFILES[kind])
+    return None if parsed is None else native_batcher(path).recognise(parsed, PROFILES[kind])
 
 
 def merge(path, bodies, kind="generic", tenants=None, **options):
@@ -59,7 +63,7 @@ def merge(path, bodies, kind="generic", tenants=None, **options):
         (batch_input.shared, batch_input.variant) == (inputs[0].shared, inputs[0].variant)
         for batch_input in inputs
     )
-    return native_format(path).merge(
+    return native_batcher(path).merge(
         inputs, tenants or ["t"] * len(inputs), PROFILES[kind], **options
     )
 

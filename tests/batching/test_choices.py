@@ -49,8 +49,8 @@ def assert_shared_out(parts, total):
     replies.assert_adds_up([body["usage"] for body in bodies], total)
     for part, body in zip(parts, bodies, strict=True):
         replies.assert_consistent(body["usage"])
-        assert part.input_tokens == body["usage"]["prompt_tokens"]
-        assert part.output_tokens == body["usage"]["completion_tokens"]
+        assert part.usage.input_tokens == body["usage"]["prompt_tokens"]
+        assert part.usage.output_tokens == body["usage"]["completion_tokens"]
     assert len({body["id"] for body in bodies}) == len(parts)
 
 
@@ -263,4 +263,7 @@ def test_older_llamacpp_answers_with_a_list_of_completions():
     first, second = merged.split(dump(reply), {})
     assert load(first.body)["choices"] == completion("a")["choices"]
     assert [whole["choices"][0] for whole in load(second.body)] == completion("bc")["choices"]
-    assert [(part.input_tokens, part.output_tokens) for part in (first, second)] == [(1, 2), (5, 4)]
+    assert [(part.usage.input_tokens, part.usage.output_tokens) for part in (first, second)] == [
+        (1, 2),
+        (5, 4),
+    ]

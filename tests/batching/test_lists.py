@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.batching.base import SplitError
-from gateway.batching.table import native_format
 from gateway.batching.usage import zero_usage
 from tests.batching import replies
 from tests.batching.replies import callers, dump, items_of, load, merge, recognise, vector
@@ -100,16 +99,16 @@ def test_each_caller_gets_the_reply_of_a_direct_call(route, data, used, indent):
     parts = merged.split(dump(reply, indent), {"x-compute-tokens": str(used)})
 
     for value, part in zip(inputs, parts, strict=True):
-        direct = route.reply(items_of(value), part.input_tokens)
+        direct = route.reply(items_of(value), part.usage.input_tokens)
         assert without_id(load(part.body)) == without_id(direct)
-    replies.assert_adds_up([part.input_tokens for part in parts], used)
+    replies.assert_adds_up([part.usage.input_tokens for part in parts], used)
     if "id" in reply:
         assert len({reply["id"], *(load(part.body)["id"] for part in parts)}) == len(parts) + 1
 
 
 @each_route
 def test_rows_of_different_replies_survive_messagepack_under_one_head(route):
-    batcher = native_format(route.path)
+    batcher = replies.native_batcher(route.path)
 
     def stored(items):
         sheet = batcher.read(dump(route.reply(items, 7)), len(items))
@@ -238,7 +237,7 @@ def test_absent_usage_stays_absent():
     reply = embeddings(list("abc"), 9)
     del reply["usage"]
     for part in merge_three(ROUTES[0]).split(dump(reply), {}):
-        assert part.input_tokens is None
+        assert part.usage is None
         assert "usage" not in load(part.body)
 
 

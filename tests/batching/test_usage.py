@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.batching.usage import add_usage, apportion, count_tokens, share_usage
+from gateway.batching.usage import Usage, add_usage, apportion, divide, read_usage, share_usage
 from tests.batching import replies
 
 weights = st.integers(0, 1000)
@@ -44,14 +44,47 @@ def test_counts_written_as_floats_stay_whole():
 
 
 @pytest.mark.parametrize(
-    ("usage", "counts"),
+    ("counts", "usage"),
     [
-        ({"prompt_tokens": 3, "completion_tokens": 2}, (3, 2)),
-        ({"input_tokens": 1, "cache_read_input_tokens": 38, "output_tokens": 3}, (39, 3)),
-        ({"total_tokens": 7}, (7, 0)),
-        ({"prompt_tokens": "3"}, (None, 0)),
-        (None, (None, 0)),
+        ({"prompt_tokens": 3, "completion_tokens": 2}, Usage(3, 2)),
+        ({"total_tokens": 7}, Usage(7)),
+        ({"prompt_tokens": 0, "total_tokens": 7}, Usage(7)),
+        ({"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 50}, Usage(3, 47)),
+        ({"prompt_tokens": 9, "prompt_tokens_details": {"cached_tokens": 8}}, Usage(9, 0, 8)),
+        ({"input_tokens": 9, "input_tokens_details": {"cached_tokens": 80}}, Usage(9, 0, 9)),
+        ({"input_tokens": 4.0, "output_tokens": 1.0}, Usage(4, 1)),
+        (
+            {"input_tokens": 1, "cache_read_input_tokens": 38, "output_tokens": 3}
+            | {"cache_creation_input_tokens": 10},
+            Usage(49, 3, 38, 38),
+        ),
+        # A translating proxy's, in which the cache reads are a part of the prompt.
+        ({"prompt_tokens": 40, "cache_read_input_tokens": 38}, Usage(40, 0, 38)),
+        (
+            {"input_tokens": 5, "output_tokens": 1}
+            | {"iterations": [{"input_tokens": 900, "output_tokens": 30}, {"input_tokens": 5}, 7]},
+            Usage(905, 30),
+        ),
+        ({"input_tokens": 5, "output_tokens": 1, "iterations": [{"input_tokens": 2}]}, Usage(5, 1)),
+        (
+            {"promptTokenCount": 10, "cachedContentTokenCount": 4, "thoughtsTokenCount": 90}
+            | {"candidatesTokenCount": 5, "totalTokenCount": 105},
+            Usage(10, 95, 4),
+        ),
+        ({"promptTokenCount": 10, "thoughtsTokenCount": 90, "totalTokenCount": 100}, Usage(10, 90)),
+        ({"prompt_tokens": 10**30}, Usage(2**31)),
+        ({"prompt_tokens": "3"}, None),
+        ({"prompt_tokens": -3, "completion_tokens": True}, None),
+        (None, None),
     ],
 )
-def test_each_providers_usage_is_counted(usage, counts):
-    assert count_tokens(usage) == counts
+def test_each_providers_usage_is_counted(counts, usage):
+    assert read_usage(counts) == usage
+
+
+@given(st.lists(st.builds(Usage, weights, weights), min_size=1), weights, weights, weights)
+def test_a_divided_usage_adds_back_up(estimates, uncached, cached, output_tokens):
+    total = Usage(uncached + cached, output_tokens, cached, cached)
+    shares = divide(total, estimates)
+    assert [sum(column) for column in zip(*shares, strict=True)] == list(total)
+    assert all(share.limited_tokens >= 0 for share in shares)

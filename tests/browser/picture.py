@@ -84,7 +84,7 @@ async def photograph(replica, tab, folder):
     if folder:
         (folder / "empty.png").write_bytes(await tab.picture())
     traffic = asyncio.create_task(send_traffic(replica))
-    await until(lambda: len(replica.gateway.history.moments) >= SECONDS, timeout_s=2 * SECONDS)
+    await until(lambda: len(replica.gateway.history.snapshots) >= SECONDS, timeout_s=2 * SECONDS)
     (folder / "light.png" if folder else PICTURE).write_bytes(await tab.picture())
     for name, width, scheme in [("dark", 1280, "dark"), ("narrow", 380, "light")] if folder else []:
         await tab.emulate(width, scheme)

@@ -62,7 +62,7 @@ async def test_replicas_share_entries_that_redis_cannot_read_or_forge(
     one, other = (name for name in entries if name != b"bytes")
     await redis_server.command("HSET", key, one, entries[other], other, entries[one])
     await embed_all(second, ["b"])
-    assert (upstream.items.count("b"), second.outlet.fleet.dropped) == (2, 1)
+    assert (upstream.items.count("b"), second.dispatcher.redis.dropped) == (2, 1)
 
 
 async def cached(replica, text):
@@ -75,7 +75,7 @@ async def test_cache_is_bounded_in_bytes(launch, redis_server):
     for text in inputs(100):
         await embed_all(replica, [text])
     _, entries = await stored(redis_server)
-    assert 0 < replica.gateway.services["default"].cache.held_bytes <= 10_486
+    assert 0 < replica.planner.cache.held_bytes <= 10_486
     assert 0 < sum(map(len, entries.values())) <= 10_486
     assert await cached(replica, "input 099")
     assert not await cached(replica, "input 000")

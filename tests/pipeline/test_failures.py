@@ -1,12 +1,13 @@
 """Merged calls that fail: who is told what, at the cost of how many calls, and what is learned."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 from aiohttp import web
 
 from gateway.batching.embeddings import Embeddings
-from gateway.pipeline.learned_limits import Evidence, LearnedLimits, Size
+from gateway.pipeline.learned_limits import Evidence, LearnedLimits, Size, size_refusal
 from gateway.scheduling.adaptive.controller import Controller
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.upstream import refusal, vector_of
@@ -32,7 +33,7 @@ async def test_bad_items_fail_alone(launch, upstream, status, bad_count):
     assert len(upstream.calls) <= 2 + 8 * bad_count + 2
 
 
-async def test_bad_guest_gets_its_own_error(launch, upstream, redis_server):
+async def test_bad_remote_member_gets_its_own_error(launch, upstream, redis_server):
     upstream.behave = refusing(lambda call: "bad" in call.items)
     replicas = [await launch(redis_url=redis_server.url, **when_full(4)) for _ in range(2)]
     for origin in replicas:
@@ -71,7 +72,7 @@ async def test_no_status_lets_one_callers_text_reach_another(launch, upstream, s
         assert b"private" not in reply.raw.replace(text.encode(), b"")
 
 
-async def test_further_calls_respect_the_slots(launch, upstream, queue):
+async def test_retries_respect_the_slots(launch, upstream, queue):
     open_now, most = 0, 0
 
     async def counts(call):
@@ -133,7 +134,7 @@ async def test_token_cap_is_learned_without_shrinking_batches_of_short_texts(lau
     assert [len(call.items) for call in upstream.calls] == [2, 2, 2, 2, 8]
 
 
-async def test_bad_input_teaches_nothing(launch, upstream):
+async def test_bad_input_sets_no_limit(launch, upstream):
     upstream.behave = refusing(lambda call: "bad" in call.items)
     replica = await launch(**when_full(4))
     for _ in range(4):
@@ -165,9 +166,9 @@ class Faulty(Embeddings):
 async def test_exception_in_one_batch_stops_nothing_else(launch, queue, surprises):
     replica = await launch(**queue, **when_full(2), max_in_flight=1)
     await embed_all(replica, inputs(2))
-    # Every later request with the same head is given the format that this one was.
-    [caller] = replica.gateway.handler._callers._known.values()
-    caller.ways = caller.ways._replace(native=Faulty())
+    # Every later request with the same head is given the batcher that this one was.
+    [head] = replica.gateway.handler._heads._known.values()
+    head.route = head.route._replace(api=replace(head.route.api, native=Faulty()))
     replies = await asyncio.gather(
         *(replica.embed(x, {"user": "u"}) for x in ("unmergeable", "other"))
     )
@@ -177,7 +178,7 @@ async def test_exception_in_one_batch_stops_nothing_else(launch, queue, surprise
     surprises.clear()
 
 
-async def test_a_passing_outage_teaches_nothing(launch, upstream):
+async def test_a_passing_outage_sets_no_limit(launch, upstream):
     upstream.behave = refusing(lambda call: len(call.items) > 1, 503)
     replica = await launch(**when_full(2))
     for _ in range(3):
@@ -186,17 +187,17 @@ async def test_a_passing_outage_teaches_nothing(launch, upstream):
     assert {reply.mode for reply in await embed_all(replica, inputs(2))} == {"native"}
 
 
-def test_what_a_500_teaches_is_soon_tried_again_but_ever_less_often():
-    lesson, now_ms, memories_s = LearnedLimits(Controller(8, 20)), 0, []
+def test_a_limit_learned_from_500s_expires_soon_but_ever_later():
+    learned, now_ms, memories_s = LearnedLimits(Controller(8, 20)), 0, []
     for _ in range(5):
         evidence = Evidence(accepted=[Size(1, 1)])
         for items in (4, 2):
-            evidence.note_refusal(Size(items, items), 500, b"")
-        lesson.weigh(evidence, now_ms)
-        assert lesson.max_items == 1
-        memories_s.append((lesson.until_ms - now_ms) / 1000)
-        lesson.expire(now_ms := lesson.until_ms)
-        assert lesson.max_items is None
+            evidence.note_refusal(Size(items, items), size_refusal(500, b""))
+        learned.weigh(evidence, now_ms)
+        assert learned.max_items == 1
+        memories_s.append((learned.until_ms - now_ms) / 1000)
+        learned.expire(now_ms := learned.until_ms)
+        assert learned.max_items is None
     assert memories_s == [5, 20, 80, 300, 300]
 
 
@@ -231,7 +232,7 @@ async def test_a_list_between_what_worked_and_what_did_not_is_cut(launch, upstre
     upstream.behave = refusing(lambda call: len(call.items) > 5, 422, "too many")
     replica = await launch(**when_full(16))
     await embed_all(replica, inputs(16))
-    # The last piece waits for company, unless it is urgent.
+    # The last piece waits for its batch to fill, unless it is urgent.
     reply = await replica.embed(inputs(7), priority="high")
     assert reply.vectors == list(map(vector_of, inputs(7)))
 

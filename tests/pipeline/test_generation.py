@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from tests.support.replica import PLAIN, chat_all, inputs, when_full
+from tests.support.replica import FIXED, chat_all, inputs, when_full
 from tests.support.upstream import refusal, sse, text_for
 from tests.support.waiting import spawn, until
 
@@ -86,7 +86,7 @@ async def test_broken_shared_stream(launch, upstream, ending):
 
 
 async def test_long_answers_merge_only_under_a_request_limit(launch, upstream, queue):
-    free, capped = await launch(**queue, **PLAIN), await launch(**queue, **PLAIN, upstream_rpm=120)
+    free, capped = await launch(**queue, **FIXED), await launch(**queue, **FIXED, upstream_rpm=120)
     for replica, reasons in ((free, {"long"}), (capped, {"long", "paced"})):
         upstream.calls.clear()
         replies = await asyncio.gather(

@@ -94,7 +94,7 @@ async def test_leaving_at_each_phase_empties_redis(launch, upstream, redis_serve
 
     first = replicas[0]
     await leave_when(
-        lambda: first.gateway.room.held_bytes, first.send("/v1/embeddings", half_a_body())
+        lambda: first.admission.held_bytes, first.send("/v1/embeddings", half_a_body())
     )
     await leave_when(lambda: first.waiting, first.embed("queued"))
     upstream.hold()
@@ -127,7 +127,7 @@ async def test_call_goes_on_until_its_last_member_has_left(launch, upstream, que
     calls = spawn(*(embed_all(replicas[i % len(replicas)], [x]) for i, x in enumerate(inputs(3))))
     await until(lambda: upstream.calls)
     # Across replicas, the leader's own caller is among those who leave.
-    leader = next(i for i, replica in enumerate(replicas) if replica.outlet.batches)
+    leader = next(i for i, replica in enumerate(replicas) if replica.dispatcher.batches)
     stays = calls.pop((leader + 1) % 3)
     for call in calls:
         call.cancel()

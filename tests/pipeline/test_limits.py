@@ -108,7 +108,7 @@ async def test_tenant_quota_holds_only_that_tenant(launch, queue):
     replica = await launch("[tenants.slow]\nrpm = 1", **queue)
     await chat_all(replica, ["first"], tenant="slow")
     reply = await replica.embed("second", tenant="slow", queue_timeout_ms=200)
-    assert (reply.error, reply.headers["Retry-After"]) == ((503, "queue_timeout"), "1")
+    assert (reply.error, reply.headers["Retry-After"]) == ((503, "queue_timeout"), "60")
     await embed_all(replica, inputs(5), tenant="other")
 
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from tests.support.replica import PLAIN, embed_all, inputs, when_full
+from tests.support.replica import FIXED, embed_all, inputs, when_full
 from tests.support.upstream import packed_vector_of, refusal, vector_of
 from tests.support.waiting import spawn, until
 
@@ -61,7 +61,7 @@ async def test_text_and_tokens_never_share_a_call(launch, upstream, queue):
     ],
 )
 async def test_whatever_could_change_an_answer_keeps_requests_apart(launch, upstream, difference):
-    replica = await launch(**PLAIN, ignore_headers="openai-*,authorization")
+    replica = await launch(**FIXED, ignore_headers="openai-*,authorization")
     base = {"fields": {"options": {"a": 2, "b": 1}}}
     await asyncio.gather(
         embed_all(replica, ["x"], **base), embed_all(replica, ["y"], **base | difference)
@@ -118,7 +118,7 @@ async def test_merged_reply_keeps_headers_but_not_those_of_the_whole(launch, ups
 
 
 async def test_expected_reply_size_caps_a_batch(launch, upstream):
-    replica = await launch(**PLAIN)
+    replica = await launch(**FIXED)
     upstream.hold()
     [calls] = spawn(embed_all(replica, inputs(40), {"dimensions": 50_000}))
     await until(lambda: len(upstream.items) == 40)
@@ -161,7 +161,7 @@ async def test_replicas_share_a_call_through_redis(launch, upstream, redis_serve
 
 
 async def test_replicas_with_different_secrets_share_no_batch(launch, upstream, redis_server):
-    replicas = [await launch(redis_url=redis_server.url, fleet_secret=s, **PLAIN) for s in "ab"]
+    replicas = [await launch(redis_url=redis_server.url, fleet_secret=s, **FIXED) for s in "ab"]
     await embed_all(replicas, inputs(2))
     assert len(upstream.calls) == 2
 
@@ -190,15 +190,15 @@ async def test_a_replica_learns_from_a_call_that_another_led(launch, upstream, r
     await asyncio.gather(blocker, calls)
     assert len(upstream.calls) == 2
     for replica in replicas:
-        [lesson] = replica.outlet.families._lessons.values()
-        assert lesson.controller._estimates.latency.calm.items == 2
+        [learned] = replica.planner.groups._learned.values()
+        assert learned.controller._estimates.latency.baseline.items == 2
 
 
 async def test_what_was_learned_outlasts_an_idle_spell(launch):
     replica = await launch()
     for text in inputs(4):
         await embed_all(replica, [text])
-    [family] = replica.outlet.families._families.values()
-    learned = family.lesson.controller.tuning
+    [group] = replica.planner.groups._groups.values()
+    learned = group.learned.controller.tuning
     await embed_all(replica, ["next"])
-    assert family.rules.tuning is learned
+    assert group.rules.tuning is learned

@@ -113,7 +113,7 @@ async def test_upload_is_streamed_and_has_no_size_limit(launch, upstream, http):
     async def parts():
         for _ in range(3):
             yield part
-            assert not replica.gateway.room.held_bytes
+            assert not replica.admission.held_bytes
 
     async with http.post(f"{replica.url}/v1/files", data=parts(), expect100=True) as reply:
         assert reply.status == 200

@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from gateway.apis.registry import find_route
 from gateway.config.file import key_digest
-from gateway.server.access import may_use_held_key
+from gateway.server.access import is_allowed_path
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.waiting import spawn, until
 
@@ -39,7 +40,7 @@ async def test_priority_is_lowered_to_the_ceiling(launch):
     replica = await launch(tenant("a") + tenant("b", 'max_priority = "high"'), **when_full(2))
     [lowered] = spawn(embed_all(replica, ["waits"], key="key-a", priority="high"))
     await until(lambda: replica.waiting)
-    assert replica.gateway.room.depth == {"a": [0, 1, 0]}
+    assert replica.admission.depth == {"a": [0, 1, 0]}
     await asyncio.gather(lowered, embed_all(replica, ["x"], key="key-b"))
     [urgent] = await embed_all(replica, ["goes"], key="key-b", priority="high")
     assert urgent.reason == "priority"
@@ -91,7 +92,9 @@ async def test_equal_items_are_shared_only_within_a_tenant(launch, upstream):
     ],
 )
 def test_where_a_held_key_may_go(method, path, allowed):
-    assert may_use_held_key(method, path, ["/v1/files"], websocket=False) is allowed
+    assert (
+        find_route(method, path).open_to_tenants or is_allowed_path(path, ["/v1/files"])
+    ) is allowed
 
 
 async def test_held_key_guards(launch, upstream):

@@ -10,8 +10,8 @@ from gateway.config.settings import load_settings
 from tests.support.upstream import text_for, vector_of
 from tests.support.waiting import until
 
-# The plain flush rule, with a wait that a busy machine can fill.
-PLAIN = {"adaptive": "false", "max_wait_ms": 150}
+# The fixed flush rule, with a wait that a busy machine can fill.
+FIXED = {"adaptive": "false", "max_wait_ms": 150}
 
 
 def when_full(size):
@@ -70,22 +70,33 @@ class Replica:
     async def start(self):
         await self.gateway.start()
         self.url, self.admin = (f"http://{address}" for address in self.gateway.addresses)
-        if self.outlet.fleet:
-            await until(lambda: self.outlet.fleet.state == "shared")
+        if self.dispatcher.redis:
+            await until(lambda: self.dispatcher.redis.state == "shared")
 
     @property
-    def outlet(self):
-        return self.gateway.services["default"].outlet
+    def planner(self):
+        return self.gateway.pipeline.planners["default"]
+
+    @property
+    def dispatcher(self):
+        return self.planner.dispatcher
+
+    @property
+    def admission(self):
+        return self.gateway.pipeline.admission
 
     @property
     def waiting(self):
-        return sum(map(sum, self.gateway.room.depth.values()))
+        return sum(map(sum, self.admission.depth.values()))
 
     @property
     def is_idle(self):
         gateway = self.gateway
         return not (
-            gateway.handler.open or gateway.room.held_bytes or self.waiting or self.outlet.batches
+            gateway.handler.open
+            or self.admission.held_bytes
+            or self.waiting
+            or self.planner.is_busy
         )
 
     async def send(self, path, body=None, *, method="POST", key="sk-a", headers=None, **options):

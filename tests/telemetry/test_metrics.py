@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from gateway.telemetry.series import MOST_SERIES, Label, counter, quantile, total
+from gateway.telemetry.series import MAX_SERIES, Label, counter, quantile, total
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.upstream import refusal
 from tests.support.waiting import spawn, until
@@ -68,7 +68,7 @@ async def test_a_fleets_sums_count_each_request_and_call_once(launch, upstream, 
     assert seen.total("tokens_total") == billed(upstream)
     assert seen.total("redis_up") == 2
     redis_server.kill()
-    await until(lambda: replicas[0].outlet.fleet.state == "alone")
+    await until(lambda: replicas[0].dispatcher.redis.state == "alone")
     assert 'batchgate_redis_up{upstream="default"} 0' in await fetch(replicas[0], "/metrics")
 
 
@@ -221,7 +221,7 @@ def test_combinations_of_labels_are_bounded_too():
     table = counter("name", "about", Label("a"), Label("b"))
     for number in range(20_000):
         table[number % 150, number // 150].value += 1
-    assert len(table) <= MOST_SERIES and len(table.series) <= MOST_SERIES + 1
+    assert len(table) <= MAX_SERIES and len(table.series) <= MAX_SERIES + 1
     assert total(table) == 20_000
 
 

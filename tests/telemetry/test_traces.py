@@ -2,11 +2,13 @@
 
 import asyncio
 import socket
+from functools import partial
 
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from structlog.testing import capture_logs
 
+from gateway.admin.collect import collect
 from gateway.telemetry.export import Export, is_wanted
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.upstream import refusal
@@ -52,7 +54,7 @@ async def launch_traced(launch, collector, monkeypatch):
 
     async def start(**settings):
         replica = await launch(**settings)
-        exports.append(Export(replica.gateway))
+        exports.append(Export(replica.gateway.recorder, partial(collect, replica.gateway)))
         exports[-1].start()
         return replica
 

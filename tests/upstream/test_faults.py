@@ -1,14 +1,8 @@
-import gzip
-from itertools import pairwise
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gateway.config.profiles import PROFILES
-from gateway.upstream.client import join_url
+from gateway.upstream.endpoint import BaseUrl
 from gateway.upstream.faults import Fault, classify, reported_limits, retry_after_ms
-from gateway.upstream.meter import Meter
 
 
 @pytest.mark.parametrize(
@@ -25,7 +19,7 @@ from gateway.upstream.meter import Meter
     ],
 )
 def test_url_joining(base, target, joined):
-    assert str(join_url(base, target)) == joined
+    assert str(BaseUrl(base).join(target)) == joined
 
 
 @pytest.mark.parametrize(
@@ -68,29 +62,3 @@ def test_retry_after(headers, expected):
 def test_reported_request_limit(limit, reset, rpm):
     headers = {"x-ratelimit-limit-requests": limit, "x-ratelimit-reset-requests": reset}
     assert reported_limits(headers).rpm == rpm
-
-
-REPLIES = [
-    (
-        b'{"text": "\\"prompt_tokens\\": 9", '
-        b'"usage": {"prompt_tokens": 120, "completion_tokens": 34}}',
-        (120, 34),
-    ),
-    (
-        b'data: {"usage":{"input_tokens":5,"cache_read_input_tokens":70,"output_tokens":1}}\n\n'
-        b'data: {"usage":{"output_tokens":250}}\n\n',
-        (75, 250),
-    ),
-    (b'{"done":true,"prompt_eval_count":26,"eval_count":298}\n', (26, 298)),
-    (b'{"usage": null}', (None, 0)),
-]
-
-
-@given(st.sampled_from(REPLIES), st.booleans(), st.sets(st.integers(0, 150)))
-def test_usage_is_read_however_the_bytes_are_cut(reply, zipped, cuts):
-    body, tokens = reply
-    body, meter = gzip.compress(body) if zipped else body, Meter("gzip" if zipped else "")
-    edges = [0, *sorted(cuts), 1000]
-    for start, end in pairwise(edges):
-        meter.feed(body[start:end])
-    assert meter.tokens == tokens

@@ -8,7 +8,7 @@ from gateway.batching.composite import budget
 from gateway.batching.composite.prompt import ids_for
 from gateway.batching.composite.scanner import Key, Scanner, Value
 from gateway.batching.composite.validation import conforms
-from gateway.batching.items import estimate_tokens
+from gateway.batching.tokens import estimate_tokens, upper_bound
 
 _ID_TOKENS = 3
 
@@ -69,7 +69,7 @@ class AnswerReader:
                     yield Delta(self._member, token.source)
                     yield Done(self._member)
             elif isinstance(token, Value):
-                self._spent_tokens += estimate_tokens(token.source) + _ID_TOKENS
+                self._spent_tokens += upper_bound(estimate_tokens(token.source)) + _ID_TOKENS
                 yield from self._complete()
             elif not self._ended:
                 yield from self._pass_on(token.text)
@@ -78,7 +78,7 @@ class AnswerReader:
         """The call met its output limit. An answer that has had its own ends as it would alone."""
         limit = self._expected.limit
         flowing = self._sent_chars and not self._ended
-        if flowing and limit is not None and estimate_tokens(self._written) >= limit:
+        if flowing and limit is not None and upper_bound(estimate_tokens(self._written)) >= limit:
             self._ended = True
             yield Done(self._member, truncated=True)
 

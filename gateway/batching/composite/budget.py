@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gateway.batching.base import BatchInput
+from gateway.batching.tokens import DEFAULT_OUTPUT_TOKENS, safely_under
 from gateway.config.profiles import Profile
 
 # An id with its quotes, colon and comma.
@@ -16,7 +17,6 @@ _REASONING_TOKENS = 512
 _MAX_CALL_TOKENS = 100_000
 # Items and answers, beside the shared prompt. Within the output limit of current hosted models.
 _MAX_ITEMS_TOKENS = 8192
-_UNLIMITED_ANSWER_TOKENS = 256
 # A limit above this is a safeguard rather than a forecast, so such answers share their room.
 _MAX_RESERVED_TOKENS = 1024
 _ORDINARY_ITEM_TOKENS = 512
@@ -34,7 +34,7 @@ def call_overhead(*, reasons: bool) -> int:
 
 def reserved_tokens(limit: int | None) -> int:
     """The output tokens set aside for one answer."""
-    return _framed(min(limit or _UNLIMITED_ANSWER_TOKENS, _MAX_RESERVED_TOKENS))
+    return _framed(min(limit or DEFAULT_OUTPUT_TOKENS, _MAX_RESERVED_TOKENS))
 
 
 def _framed(tokens: int) -> int:
@@ -42,14 +42,14 @@ def _framed(tokens: int) -> int:
     return tokens + tokens // 8 + ITEM_FRAMING_TOKENS
 
 
-def room_for_items(batch_input: BatchInput, profile: Profile) -> int:
-    whole = min(profile.max_tokens or _MAX_CALL_TOKENS, _MAX_CALL_TOKENS)
+def items_budget(batch_input: BatchInput, profile: Profile) -> int:
+    whole = safely_under(min(profile.max_tokens or _MAX_CALL_TOKENS, _MAX_CALL_TOKENS))
     return max(1, min(whole - batch_input.base_tokens, _MAX_ITEMS_TOKENS))
 
 
 def call_limit(limit: int, inputs: Sequence[BatchInput], profile: Profile, *, reasons: bool) -> int:
     """The output limit of a call whose callers each asked for `limit`."""
-    room = room_for_items(inputs[0], profile) - sum(batch_input.sizes[0] for batch_input in inputs)
+    room = items_budget(inputs[0], profile) - sum(batch_input.sizes[0] for batch_input in inputs)
     answers = max(min(len(inputs) * _framed(limit), room), len(inputs) * reserved_tokens(limit))
     # A very large limit may be the model's maximum, so nothing is added to it.
     return max(limit, answers + call_overhead(reasons=reasons))

@@ -22,8 +22,9 @@ from gateway.batching.composite import budget, prompt
 from gateway.batching.composite.answers import Expected, read_answers
 from gateway.batching.composite.nesting import fits, nest
 from gateway.batching.composite.prompt import AnswerFormat
-from gateway.batching.items import estimate_tokens, is_text_part, output_limit, read_items
-from gateway.batching.usage import count_tokens, share_usage
+from gateway.batching.items import is_text_part, output_limit, read_items
+from gateway.batching.tokens import estimate_tokens
+from gateway.batching.usage import read_usage, share_usage
 from gateway.config.profiles import Profile
 
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
@@ -125,7 +126,7 @@ class CompositeBatcher(Batcher):
         return True
 
     def token_budget(self, batch_input: BatchInput, profile: Profile) -> int:
-        return budget.room_for_items(batch_input, profile)
+        return budget.items_budget(batch_input, profile)
 
     def shared_body(self, inputs: Sequence[BatchInput]) -> Json:
         """A new body, so far without items."""
@@ -197,7 +198,7 @@ class _Call(MergedCall):
             own = self._batcher.reply_for(reply, answers[member])
             if usage is not None:
                 own["usage"] = usage
-            parts[member] = Part(msgspec.json.encode(own), *count_tokens(usage))
+            parts[member] = Part(msgspec.json.encode(own), read_usage(usage))
         return parts
 
     def demux(self) -> Demux:

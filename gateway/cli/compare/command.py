@@ -17,12 +17,14 @@ from gateway.cli.compare import display
 from gateway.cli.compare.plan import Plan, make_plan
 from gateway.cli.compare.replay import Replay, Tally, UpstreamFailure
 from gateway.cli.compare.results import Prices, make_rows, recommend
-from gateway.cli.compare.samples import InputError, Template, is_path, read_samples, route_of
+from gateway.cli.compare.samples import InputError, Template, is_path, read_samples
 from gateway.config.profiles import Profile, profile_for
 from gateway.config.settings import PREFIX, SettingError, Settings, load_settings
 from gateway.config.values import Kind, number, whole
-from gateway.upstream.headers import Header, credential_header
+from gateway.telemetry.logs import silenced_logs
+from gateway.upstream.headers import Header
 
+_MAX_REQUESTS = 50_000
 _HEADER = re.compile(r"([A-Za-z0-9_-]+): *([ -~]*)")
 
 
@@ -90,7 +92,7 @@ def _add_request_flags(add: Callable[..., object]) -> None:
     )
     add(
         "--limit",
-        type=_typed(whole(2, 50_000)),
+        type=_typed(whole(2, _MAX_REQUESTS)),
         default=200,
         metavar="N",
         help="Replay only the first N requests. Default: 200.",
@@ -153,13 +155,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> None:
-    settings = _settings(args)
-    profile = _profile(settings)
+    chosen = _settings(args)
+    settings, profile = _gateway_settings(chosen, args.concurrency), _profile(chosen)
     template = Template(
         args.path, args.model, args.system, args.max_tokens, anthropic=profile.kind == "anthropic"
     )
     samples = read_samples(args.file, template)
-    plan = make_plan(samples[: args.limit], profile, args.sizes, args.mode)
+    plan = make_plan(samples[: args.limit], settings, profile, args.sizes, args.mode)
     prices = _prices(args, plan)
     facts = display.overview(plan, len(samples))
     if args.dry_run:
@@ -167,15 +169,15 @@ def _compare(args: argparse.Namespace) -> None:
         _show(args, facts, [*display.overview_lines(facts), *display.dry_run_lines(facts)])
         return
     print(*display.overview_lines(facts), sep="\n", file=sys.stderr)
-    tallies, plain = asyncio.run(_replay(plan, settings, args))
+    tallies, schema_refused = asyncio.run(_replay(plan, chosen.upstream_api_key, args))
     rows = make_rows(plan, tallies, prices, args.tolerance)
-    advice = recommend(plan, rows, args.margin)
+    recommendation = recommend(plan, rows, args.margin)
     facts |= {
-        "schema_refused": plain,
+        "schema_refused": schema_refused,
         "rounds": list(map(asdict, rows)),
-        "recommendation": asdict(advice),
+        "recommendation": asdict(recommendation),
     }
-    _show(args, facts, display.report_lines(rows, advice, plain=plain))
+    _show(args, facts, display.report_lines(rows, recommendation, schema_refused=schema_refused))
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -184,6 +186,22 @@ def _settings(args: argparse.Namespace) -> Settings:
         # A dry run calls nobody, so it needs no upstream.
         environ[f"{PREFIX}UPSTREAM_URL"] = "http://localhost"
     return load_settings(environ, vars(args))
+
+
+def _gateway_settings(chosen: Settings, concurrency: int) -> Settings:
+    """Those of a gateway that takes every request at once, and sends each batch as it is."""
+    return Settings(
+        chosen.upstream_url,
+        chosen.upstream_kind,
+        upstream_timeout_s=chosen.upstream_timeout_s,
+        upstream_rpm=chosen.upstream_rpm,
+        max_batch_tokens=chosen.max_batch_tokens,
+        max_in_flight=concurrency,
+        adaptive=False,
+        max_wait_ms=0,
+        queue_timeout_ms=86_400_000,
+        max_queued_per_tenant=_MAX_REQUESTS,
+    )
 
 
 def _profile(settings: Settings) -> Profile:
@@ -196,29 +214,29 @@ def _prices(args: argparse.Namespace, plan: Plan) -> Prices | None:
         if args.price_cached is not None or args.price_output is not None:
             raise InputError("--price-input is needed with the other prices")
         return None
-    if args.price_output is None and not plan.form.idempotent:
+    if args.price_output is None and not plan.batcher.idempotent:
         raise InputError("--price-output is needed too: merging changes the output tokens")
     cached = args.price_input if args.price_cached is None else args.price_cached
     return Prices(args.price_input, cached, args.price_output or 0)
 
 
-def _headers(plan: Plan, settings: Settings, given: Iterable[Header]) -> list[Header]:
+def _headers(plan: Plan, key: str | None, extra: Iterable[Header]) -> list[Header]:
     headers = [("Content-Type", "application/json"), ("User-Agent", f"batchgate/{__version__}")]
-    if route_of(plan.path).endswith("/messages"):
-        headers.append(("anthropic-version", "2023-06-01"))
-    if settings.upstream_api_key:
-        headers.append(credential_header(plan.profile, settings.upstream_api_key))
-    return list({name.lower(): (name, value) for name, value in (*headers, *given)}.values())
+    headers += plan.route.api.required_headers
+    if key:
+        headers.append(plan.route.api.key_header(plan.profile, key))
+    return list({name.lower(): (name, value) for name, value in (*headers, *extra)}.values())
 
 
 async def _replay(
-    plan: Plan, settings: Settings, args: argparse.Namespace
+    plan: Plan, key: str | None, args: argparse.Namespace
 ) -> tuple[list[Tally], bool]:
     progress = display.Progress(len(plan.samples) * len(plan.rounds), sys.stderr)
-    headers = _headers(plan, settings, args.header)
-    replay = Replay(plan, settings, headers, args.concurrency, progress.advance)
+    replay = Replay(plan, _headers(plan, key, args.header), key, progress.advance)
     try:
-        return await replay.run(), replay.plain
+        # The report says what went wrong with a call.
+        with silenced_logs():
+            return await replay.run(), replay.schema_refused
     finally:
         progress.clear()
 

@@ -48,11 +48,11 @@ def _clip(text: str) -> str:
 def overview(plan: Plan, in_file: int) -> Json:
     return {
         "path": plan.path,
-        "mode": plan.form.mode,
+        "mode": plan.batcher.mode,
         "requests": len(plan.samples),
         "requests_in_file": in_file,
         "unbatchable_lines": [
-            sample.line for place, sample in enumerate(plan.samples) if place not in plan.jobs
+            sample.line for place, sample in enumerate(plan.samples) if place not in plan.inputs
         ],
         "planned_calls": sum(len(round_.batches) for round_ in plan.rounds),
     }
@@ -65,7 +65,7 @@ def overview_lines(facts: Json) -> Iterator[str]:
         which = f"The first {count} of {facts['requests_in_file']} requests (see --limit)"
     yield (
         f"{which} to {facts['path']}, alone twice and then merged ({facts['mode']}): "
-        f"{facts['planned_calls']} calls, and one more for each fallback."
+        f"{facts['planned_calls']} calls, and more if merged calls fail."
     )
     if lines := facts["unbatchable_lines"]:
         yield f"{len(lines)} cannot be merged and will always go alone, first line {lines[0]}."
@@ -92,23 +92,27 @@ def dry_run_lines(facts: Json) -> Iterator[str]:
     yield "\nNothing was sent."
 
 
-def report_lines(rows: Sequence[Row], advice: Recommendation, *, plain: bool) -> Iterator[str]:
+def report_lines(
+    rows: Sequence[Row], recommendation: Recommendation, *, schema_refused: bool
+) -> Iterator[str]:
     table = [_HEADINGS, *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *cells in table:
         yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
     yield 'Input includes cached tokens. Agreement is with "alone".'
-    if plain:
+    if schema_refused:
         yield "The upstream refused the JSON schema, so merged calls relied on the instruction."
     for row in rows:
         failures = [f"line {line}: {printable(why)}" for line, why in row.failures.items()]
         yield from _listing(f"Failed, {row.name}", failures)
         yield from _listing(f"Disagreements, {row.name}", list(map(_differs, row.disagreements)))
-    verdict = "merge" if advice.merge else "do not merge" if advice.settings else "none"
+    verdict = (
+        "merge" if recommendation.merge else "do not merge" if recommendation.settings else "none"
+    )
     yield f"\nRecommendation: {verdict}."
-    yield from (f"  {reason}" for reason in advice.reasons)
+    yield from (f"  {reason}" for reason in recommendation.reasons)
     yield ""
-    yield from (f"{name}={value}" for name, value in advice.settings.items())
+    yield from (f"{name}={value}" for name, value in recommendation.settings.items())
 
 
 def _cells(row: Row) -> tuple[str, ...]:

@@ -1,15 +1,22 @@
 """Which requests would share which calls, at each size. Nothing here spends anything."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from gateway.apis.registry import Route, find_route
 from gateway.batching.base import Batcher, BatchInput, MergedCall
-from gateway.batching.composite.policy import prompt_key
-from gateway.batching.composite.table import composite_format
-from gateway.batching.table import native_format
 from gateway.cli.compare.samples import InputError, Sample, route_of
+from gateway.config.file import DEFAULT, Tenant, load_config
 from gateway.config.profiles import Profile
+from gateway.config.settings import Settings
+from gateway.pipeline.diagnostics import Diagnostics
+from gateway.pipeline.groups import BatchGroups
+from gateway.pipeline.request import BatchingOptions, Request, RequestHead
+from gateway.pipeline.tenants import tenant_policy
+from gateway.scheduling.local.queue import Queue
+from gateway.scheduling.model import Entry, Limits
+from gateway.upstream.headers import Header
 
 DEFAULT_SIZES = {"composite": (4, 8, 16), "native": (8, 32, 128)}
 # As large as the gateway's settings allow.
@@ -21,6 +28,8 @@ class Round(NamedTuple):
 
     # Items in its largest merged call; 1 if every request goes alone.
     size: int
+    # Those of the gateway that it is played through.
+    settings: Settings
     # Each call's requests, as positions in the list of samples.
     batches: list[list[int]]
 
@@ -28,10 +37,11 @@ class Round(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Plan:
     samples: Sequence[Sample]
-    form: Batcher
+    route: Route
+    batcher: Batcher
     profile: Profile
     # The requests that can merge, by position.
-    jobs: dict[int, BatchInput]
+    inputs: dict[int, BatchInput]
     # The reference, the same again, then the merged rounds from small to large.
     rounds: list[Round]
 
@@ -39,65 +49,71 @@ class Plan:
     def path(self) -> str:
         return self.samples[0].path
 
-    def merge(self, batch: Sequence[int], *, minimal: bool = False) -> MergedCall:
-        jobs = [self.jobs[place] for place in batch]
-        return self.form.merge(jobs, [""] * len(jobs), self.profile, minimal=minimal)
+    def head(self, settings: Settings, headers: Sequence[Header], *, direct: bool) -> RequestHead:
+        composite = "always" if self.batcher.mode == "composite" else "off"
+        options = BatchingOptions(composite, direct, merge_long_answers=True)
+        tenant = tenant_policy(settings, "compare", Tenant())
+        return RequestHead(tenant, self.route, "POST", self.path, headers, batching=options)
+
+    def merge(self, batch: Sequence[int]) -> MergedCall:
+        inputs = [self.inputs[place] for place in batch]
+        return self.batcher.merge(inputs, [""] * len(inputs), self.profile)
 
 
 def make_plan(
-    samples: Sequence[Sample], profile: Profile, sizes: Sequence[int] | None, mode: str | None
+    samples: Sequence[Sample],
+    settings: Settings,
+    profile: Profile,
+    sizes: Sequence[int] | None,
+    mode: str | None,
 ) -> Plan:
     """Raises InputError if there is nothing to compare."""
-    route = route_of(samples[0].path)
-    forms = [native_format(route), composite_format(route)]
-    for form in forms:
-        if form is None or mode not in (None, form.mode):
+    path = route_of(samples[0].path)
+    route = find_route("POST", path)
+    for batcher in (route.api.native, route.api.composite):
+        if batcher is None or mode not in (None, batcher.mode):
             continue
-        recognised = enumerate(form.recognise(sample.body, profile) for sample in samples)
-        if jobs := {place: job for place, job in recognised if job is not None}:
+        recognised = enumerate(batcher.recognise(sample.body, profile) for sample in samples)
+        if inputs := {place: replace(each, short=True) for place, each in recognised if each}:
             break
     else:
         kind = f"as {mode} " if mode else ""
         raise InputError(
-            f"none of these requests to {route} can be merged {kind}on an upstream of kind "
+            f"none of these requests to {path} can be merged {kind}on an upstream of kind "
             f"{profile.kind}: the route, a field (such as tools or stop) or a value (such as a "
             "max_tokens that is not a whole number) rules it out. See docs/composite.md"
         )
-    alone = Round(1, [[place] for place in range(len(samples))])
-    rounds = [alone, alone]
-    for size in sorted(sizes or DEFAULT_SIZES[form.mode]):
-        if size > _MAX_SIZES[form.mode]:
-            raise InputError(f"--sizes: a {form.mode} call holds at most {_MAX_SIZES[form.mode]}")
-        if form.mode == "native":
-            size = min(size, profile.max_items or size)
-        merged = _cut(jobs, form, profile, size)
-        counts = [sum(len(jobs[place].items) for place in one) for one in merged if len(one) > 1]
+    alone = Round(1, settings, [[place] for place in range(len(samples))])
+    plan = Plan(samples, route, batcher, profile, inputs, [alone, alone])
+    for size in sorted(sizes or DEFAULT_SIZES[batcher.mode]):
+        if size > (largest := _MAX_SIZES[batcher.mode]):
+            raise InputError(f"--sizes: a {batcher.mode} call holds at most {largest}")
+        sized = replace(settings, max_batch_size=size, composite_max_size=size)
+        batches = _batches(plan, sized)
+        counts = [sum(len(inputs[place].items) for place in one) for one in batches if len(one) > 1]
         # A size is tested only as far as the requests fill it.
-        if max(counts, default=0) > rounds[-1].size:
-            others = [batch for batch in alone.batches if batch[0] not in jobs]
-            rounds.append(Round(max(counts), merged + others))
-    if len(rounds) == 2:
+        if max(counts, default=0) > plan.rounds[-1].size:
+            plan.rounds.append(Round(max(counts), sized, batches))
+    if len(plan.rounds) == 2:
         raise InputError(
             "no two of these requests would share a call: they must be equal in all but their "
             "items (for chat, the last user message), and fit a call together"
         )
-    return Plan(samples, form, profile, jobs, rounds)
+    return plan
 
 
-def _cut(
-    jobs: dict[int, BatchInput], form: Batcher, profile: Profile, size: int
-) -> list[list[int]]:
-    """Fill calls in the file's order, as the gateway would if all requests came at once."""
-    batches: list[list[int]] = []
-    filling: dict[tuple[str, str], tuple[list[int], int, int]] = {}
-    for place, job in jobs.items():
-        key = (prompt_key(job), job.variant)
-        batch, items, tokens = filling.get(key, ([], 0, 0))
-        items, tokens = items + len(job.items), tokens + job.tokens
-        budget = form.token_budget(job, profile)
-        if not batch or items > size or (budget is not None and tokens > budget):
-            batch, items, tokens = [], len(job.items), job.tokens
-            batches.append(batch)
-        batch.append(place)
-        filling[key] = batch, items, tokens
-    return batches
+def _batches(plan: Plan, settings: Settings) -> list[list[int]]:
+    """What the gateway's own queue makes of the requests when they all come at once."""
+    upstream = load_config(settings, {}).upstreams[DEFAULT]
+    groups, queue = BatchGroups(upstream, settings, Diagnostics()), Queue(Limits())
+    request = Request(plan.head(settings, (), direct=False))
+    target, places = request.head.target_on(upstream, b""), {}
+    for place, each in plan.inputs.items():
+        group = groups.find(request, target, plan.batcher, each, 0)
+        if group and group.fits(each):
+            entry = Entry(group, request.flow, len(each.items), each.tokens, 0)
+            places[entry] = place
+            queue.add(entry, 0)
+    merged = [[places[entry] for entry in permit.members] for permit in queue.flush(0)]
+    queued = set(places.values())
+    return merged + [[place] for place in range(len(plan.samples)) if place not in queued]

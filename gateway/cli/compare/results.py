@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gateway.batching.agreement import describe, distance
 from gateway.batching.base import SHORT_TOKENS
-from gateway.cli.compare.agreement import describe, distance
 from gateway.cli.compare.plan import Plan
 from gateway.cli.compare.replay import Tally
 from gateway.config.settings import PREFIX
 
 _MAX_FALLBACK_RATE = 0.1
-# Of requests that were answered in the first round, and in a later one not even alone.
+# Of requests that were answered in the first round, and failed in a later one for all its retries.
 _MAX_FAILURE_RATE = 0.1
 # Below this, unmerged answers differ so often that harm from merging would not show.
 _MIN_RUN_TO_RUN_AGREEMENT = 0.5
@@ -74,7 +74,7 @@ def make_rows(
         disagreements = [
             Disagreement(
                 plan.samples[place].line,
-                describe(plan.jobs[place].items[0]) if place in plan.jobs else "",
+                describe(plan.inputs[place].items[0]) if place in plan.inputs else "",
                 describe(alone),
                 describe(got),
                 gap if math.isfinite(gap) else None,
@@ -124,7 +124,7 @@ def _cost(tally: Tally, prices: Prices | None) -> float | None:
 
 def recommend(plan: Plan, rows: Sequence[Row], margin_points: float) -> Recommendation:
     alone, again, *merged = rows
-    native = plan.form.mode == "native"
+    native = plan.batcher.mode == "native"
     off = {f"{PREFIX}MAX_BATCH_SIZE": "1"} if native else {f"{PREFIX}COMPOSITE": "off"}
     if trouble := _outage(plan, alone, again):
         return Recommendation(False, {}, [trouble])
@@ -178,7 +178,7 @@ def _outage(plan: Plan, alone: Row, row: Row) -> str | None:
         return None
     return (
         f'In the round "{row.name}", {len(lost)} requests that had been answered before failed '
-        "even alone, so it cannot be judged. Run it again when the upstream is answering."
+        "outright, so it cannot be judged. Run it again when the upstream is answering."
     )
 
 

@@ -4,24 +4,13 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from gateway.apis import paths
+from gateway.apis.registry import find_route
 from gateway.batching.base import Json, parse_body
 from gateway.config.settings import MB, read_text
 
-CHAT_PATH = "/v1/chat/completions"
-MESSAGES_PATH = "/v1/messages"
-
 _MAX_FILE_BYTES = 256 * MB
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# A request's route, by the field that holds its items.
-_PATHS = {
-    "messages": CHAT_PATH,
-    "prompt": "/v1/completions",
-    "input": "/v1/embeddings",
-    "inputs": "/embed",
-    "texts": "/v2/embed",
-}
-# Anthropic requires a limit.
-_DEFAULT_MAX_TOKENS = 256
 # Joining files leaves byte-order marks at the start of lines, and on Windows a Ctrl-Z at the end.
 _DEBRIS = "\ufeff\x1a"
 
@@ -47,7 +36,7 @@ class Template(NamedTuple):
 
     @property
     def chat_path(self) -> str:
-        return MESSAGES_PATH if self.anthropic else CHAT_PATH
+        return paths.MESSAGES if self.anthropic else paths.CHAT
 
 
 def route_of(path: str) -> str:
@@ -87,7 +76,7 @@ def read_samples(name: str, template: Template) -> list[Sample]:
 
 def _is_request(line: str) -> bool:
     record = parse_body(line.encode()) if line.startswith("{") else None
-    return record is not None and not record.keys().isdisjoint((*_PATHS, "custom_id"))
+    return record is not None and not record.keys().isdisjoint((*paths.BY_ITEMS_FIELD, "custom_id"))
 
 
 def _from_json(line: str, template: Template) -> tuple[str, Json]:
@@ -98,15 +87,15 @@ def _from_json(line: str, template: Template) -> tuple[str, Json]:
     if "body" in record:
         body, path = record["body"], path or record.get("url")
     elif "params" in record:
-        body, path = record["params"], path or MESSAGES_PATH
-    if type(body) is not dict or not (field := next(filter(body.get, _PATHS), None)):
-        raise InputError(f"is not a request: it needs one of {', '.join(_PATHS)}")
+        body, path = record["params"], path or paths.MESSAGES
+    if type(body) is not dict or not (field := next(filter(body.get, paths.BY_ITEMS_FIELD), None)):
+        raise InputError(f"is not a request: it needs one of {', '.join(paths.BY_ITEMS_FIELD)}")
     if field == "messages" and type(body[field]) is not list:
         raise InputError("has messages that are not a list")
     if path is None:
-        path = template.chat_path if field == "messages" else _PATHS[field]
+        path = template.chat_path if field == "messages" else paths.BY_ITEMS_FIELD[field]
     if not is_path(path):
-        raise InputError(f"has a url that is not a path such as {CHAT_PATH}")
+        raise InputError(f"has a url that is not a path such as {paths.CHAT}")
     # Whole replies are compared, and streaming does not change them.
     body = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
     return path, body | ({"model": template.model} if template.model else {})
@@ -130,22 +119,8 @@ def _from_text(line: str, template: Template) -> tuple[str, Json]:
     if not template.model:
         raise InputError("is not a JSON request: for lines of plain text, give --model")
     path = template.path or template.chat_path
-    route = route_of(path)
-    body: Json = {"model": template.model}
-    if template.max_tokens:
-        body["max_tokens"] = template.max_tokens
-    turns = [{"role": "user", "content": line}]
-    if route.endswith("/messages"):
-        system = {"system": template.system} if template.system else {}
-        return path, {"max_tokens": _DEFAULT_MAX_TOKENS} | body | system | {"messages": turns}
-    if route.endswith("/chat/completions"):
-        first = [{"role": "system", "content": template.system}] if template.system else []
-        return path, body | {"messages": first + turns}
-    if template.system:
-        raise InputError(f"is for {route}, which takes no --system")
-    if route.endswith("/completions"):
-        return path, body | {"prompt": line}
-    if route.endswith("/v2/embed"):
-        return path, body | {"texts": [line], "input_type": "search_document"}
-    is_tei = route.endswith("/embed") and not route.endswith("/api/embed")
-    return path, body | {"inputs" if is_tei else "input": line}
+    api = find_route("POST", route_of(path)).api
+    if template.system and not api.composite:
+        raise InputError(f"is for {route_of(path)}, which takes no --system")
+    limit = {"max_tokens": template.max_tokens} if template.max_tokens else {}
+    return path, {"model": template.model} | api.example(line, template.system) | limit

@@ -35,8 +35,8 @@ def test_each_caller_gets_its_own_answer_id_and_share(api, answers, random):
     bodies = [json.loads(part.body) for part in parts]
     assert list(map(api.text, bodies)) == answers
     assert len({body["id"] for body in bodies} - {reply["id"]}) == len(answers)
-    assert sum(part.input_tokens for part in parts) == 1001
-    assert sum(part.output_tokens for part in parts) == 503
+    assert sum(part.usage.input_tokens for part in parts) == 1001
+    assert sum(part.usage.output_tokens for part in parts) == 503
     assert not any(b"about everyone" in part.body for part in parts)
 
 
@@ -76,7 +76,7 @@ def test_a_cut_off_reply_keeps_its_complete_answers_and_they_carry_its_cost(api)
     reply = api.reply('{"1": "x", "2": "y", "3": "z', end=api.cut_off)
     first, second, third = api.merge("abc").split(json.dumps(reply).encode(), {})
     assert third is None
-    assert first.input_tokens + second.input_tokens == 1001
+    assert first.usage.input_tokens + second.usage.input_tokens == 1001
     assert f'_reason":"{api.cut_off}"'.encode() not in first.body
 
 
@@ -120,7 +120,7 @@ def test_absent_usage_stays_absent(api):
     reply = api.reply('{"1": "x", "2": "y"}')
     del reply["usage"]
     for part in api.merge("ab").split(json.dumps(reply).encode(), {}):
-        assert part.input_tokens is None
+        assert part.usage is None
         assert "usage" not in json.loads(part.body)
 
 

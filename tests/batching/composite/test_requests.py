@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.batching.composite.table import composite_format
 from gateway.config.profiles import PROFILES
-from tests.batching.composite.wire import APIS, CHAT, GENERIC, MESSAGES
+from tests.batching.composite.wire import APIS, CHAT, GENERIC, MESSAGES, composite_batcher
 
 both = pytest.mark.parametrize("api", APIS, ids=["chat", "messages"])
 
@@ -26,7 +25,7 @@ both = pytest.mark.parametrize("api", APIS, ids=["chat", "messages"])
     ],
 )
 def test_routes(path, name):
-    assert getattr(composite_format(path), "name", None) == name
+    assert getattr(composite_batcher(path), "name", None) == name
 
 
 @both

@@ -3,9 +3,14 @@
 import json
 from contextlib import suppress
 
+from gateway.apis.registry import find_route
 from gateway.batching.base import SplitError
-from gateway.batching.composite.table import composite_format
 from gateway.config.profiles import PROFILES
+
+
+def composite_batcher(path):
+    return find_route("POST", path).api.composite
+
 
 GENERIC = PROFILES["generic"]
 
@@ -34,7 +39,7 @@ class Api:
 
 
 class ChatApi(Api):
-    batcher = composite_format("/v1/chat/completions")
+    batcher = composite_batcher("/v1/chat/completions")
     cut_off, filtered = "length", "content_filter"
 
     def request(self, text, schema=None, **fields):
@@ -77,7 +82,7 @@ class ChatApi(Api):
 
 
 class MessagesApi(Api):
-    batcher = composite_format("/v1/messages")
+    batcher = composite_batcher("/v1/messages")
     cut_off, filtered = "max_tokens", "refusal"
 
     def request(self, text, schema=None, **fields):

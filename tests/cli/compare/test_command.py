@@ -83,7 +83,7 @@ async def test_an_upstream_that_refuses_schemas_is_asked_without(compare, upstre
     result = await compare(LINES, *PLAIN, "--sizes", "8,16", "--json")
     assert result.json["schema_refused"]
     assert result.column("fallbacks") == [0, 0, 0, 0]
-    assert result.column("calls")[-1] == 1
+    assert result.column("calls")[-1] == 2
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -152,7 +152,7 @@ async def test_a_wrong_key_costs_one_call_and_is_not_shown(compare, upstream):
     assert "HTTP 401 bad key <key>" in result.err
 
 
-@pytest.mark.parametrize(("paid_calls", "calls"), [(16, 32), (20, 52), (32, 52)])
+@pytest.mark.parametrize(("paid_calls", "calls"), [(16, 32), (20, 36), (32, 36)])
 async def test_a_quota_that_runs_out_is_not_blamed_on_merging(compare, upstream, paid_calls, calls):
     def script(body):
         spent = len(upstream.calls) > paid_calls
@@ -161,7 +161,7 @@ async def test_a_quota_that_runs_out_is_not_blamed_on_merging(compare, upstream,
     upstream.script = script
     result = await compare(LINES, *PLAIN)
     assert "Recommendation: none." in result.out
-    assert "failed even alone" in result.out
+    assert "failed outright" in result.out
     assert "BATCHGATE_" not in result.out
     assert len(upstream.calls) == calls
 

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from gateway.cli.compare.agreement import answer_in, distance
+from gateway.batching.agreement import answer_in, distance
 from gateway.cli.compare.samples import InputError, Template, read_samples
 
 TEXTS = ["café", "one\u2028line"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.batching.table import native_format
+from gateway.apis.registry import find_route
 from gateway.config.profiles import profile_for
 
 
@@ -23,7 +23,7 @@ from gateway.config.profiles import profile_for
     ],
 )
 def test_a_path_is_matched_by_its_ending(path, name):
-    assert getattr(native_format(path), "name", None) == name
+    assert getattr(find_route("POST", path).api.native, "name", None) == name
 
 
 @pytest.mark.parametrize(

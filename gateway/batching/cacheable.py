@@ -1,17 +1,14 @@
-"""The cache's other use: whole answers to generation at temperature 0."""
+"""Which whole answers the response cache may keep, and in what form."""
 
 from gateway.batching import raw_json
 from gateway.batching.base import Json, SplitError
 from gateway.batching.usage import zero_usage
-from gateway.pipeline.request import Response
-from gateway.upstream.client import MAX_REPLY_BYTES
-from gateway.upstream.headers import inflate
 
 # A cached answer: its fields but for id and usage, its id's prefix, and its usage at zero.
-Kept = tuple[bytes, str | None, Json]
+Entry = tuple[bytes, str | None, Json]
 
 
-def is_repeatable(body: Json) -> bool:
+def is_cacheable(body: Json) -> bool:
     temperature = body.get("temperature")
     # A stored completion is fetched later by its id, and a search finds new things.
     stateful = any(body.get(name) for name in ("stream", "store", "container"))
@@ -27,12 +24,10 @@ def _has_server_tool(body: Json) -> bool:
     )
 
 
-def keepable(reply: Response) -> Kept | None:
-    if reply.status != 200 or reply.mode != "direct":
-        return None
+def to_entry(body: bytes | None) -> Entry | None:
+    """None for a response that should not be cached."""
     try:
-        plain = inflate(reply.body, reply.header("content-encoding"), MAX_REPLY_BYTES)
-        fields = raw_json.decode(raw_json.OBJECT, plain)
+        fields = raw_json.decode(raw_json.OBJECT, body)
         counts = zero_usage(raw_json.take_values(fields, ("usage",)))
         prefix = raw_json.take_id_prefix(fields)
     except SplitError:
@@ -43,8 +38,6 @@ def keepable(reply: Response) -> Kept | None:
     return raw_json.members(fields), prefix, counts
 
 
-def replayed(kept: Kept) -> Response:
-    fields, prefix, counts = kept
-    body = b"{%s%s%s}" % (fields[1:], raw_json.id_member(prefix), raw_json.encoded_members(counts))
-    headers = [("Content-Type", "application/json")]
-    return Response(200, headers, body, mode="cache", reason="cached", input_tokens=0)
+def from_entry(entry: Entry) -> bytes:
+    fields, prefix, counts = entry
+    return b"{%s%s%s}" % (fields[1:], raw_json.id_member(prefix), raw_json.encoded_members(counts))

@@ -1,0 +1,23 @@
+"""What the admin routes read."""
+
+from typing import Protocol
+
+from gateway.admin.history import History
+from gateway.config.settings import Settings
+from gateway.config.values import Address
+from gateway.pipeline.submit import Pipeline
+from gateway.telemetry.recorder import Recorder
+
+
+class GatewayState(Protocol):
+    settings: Settings
+    pipeline: Pipeline
+    recorder: Recorder
+    history: History
+    ready: bool
+
+    @property
+    def healthy(self) -> bool: ...
+
+    @property
+    def addresses(self) -> tuple[Address, Address]: ...

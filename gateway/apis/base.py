@@ -1,0 +1,94 @@
+"""The `Api` record: all that the gateway knows about one route."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gateway.apis.error_shapes import ErrorShape, openai_error
+from gateway.apis.usage import FieldPath, UsageFormat
+from gateway.batching.base import Batcher, Json
+from gateway.batching.tokens import estimate_body, estimate_output
+from gateway.batching.usage import Usage
+from gateway.config.profiles import Profile
+
+READ = frozenset({"GET", "HEAD"})
+WRITE = frozenset({"POST"})
+# Not an HTTP method: the registry's name for a GET that asks for a WebSocket.
+WEBSOCKET = "WEBSOCKET"
+
+
+class SocketEvents(NamedTuple):
+    """The types of the WebSocket messages that mark a response's life."""
+
+    # The client asks for a response.
+    request: str
+    # The upstream has begun one, asked or not.
+    started: str
+    ended: frozenset[str]
+    # It answers a request that was refused. Some APIs also end a started response with it.
+    error: str = "error"
+    error_ends_response: bool = False
+
+
+class _Event(msgspec.Struct):
+    type: str = ""
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+def event_type(message: str) -> str:
+    try:
+        return _decode_event(message).type
+    except (ValueError, RecursionError):
+        return ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Api:
+    # How the path ends. {model} is a model's name, and {rest} is any further segments, or none.
+    path: str
+    methods: frozenset[str] = WRITE
+    # Its name in OpenTelemetry's GenAI conventions; "" if it has none.
+    operation: str = ""
+    # False: it takes no slot and spends no tokens.
+    runs_model: bool = True
+    # The upstream may keep something that a later request names.
+    stateful: bool = False
+    # Tenants may call it with a key that the gateway holds.
+    open_to_tenants: bool = True
+    # The fields that may limit its output, in order of precedence.
+    output_limits: tuple[FieldPath, ...] = ()
+    # It writes text even when it is given no limit.
+    generates: bool = False
+    usage: UsageFormat = field(default_factory=UsageFormat)
+    error_shape: ErrorShape = openai_error
+    # By kind of upstream: the header for a held key, where that is not the profile's.
+    key_headers: Mapping[str, str] = field(default_factory=dict)
+    # For the gateway's own requests: a body about one text, with a system prompt if the API has a
+    # composite batcher, and the headers that it must have.
+    example: Callable[[str, str | None], Json] = lambda text, _: {"input": text}
+    required_headers: tuple[tuple[str, str], ...] = ()
+    native: Batcher | None = None
+    composite: Batcher | None = None
+    socket_events: SocketEvents | None = None
+
+    def estimate(self, body: bytes, fields: Json | None) -> Usage:
+        """The tokens of a request that no batcher has read. `fields` is the parsed body."""
+        limits = (_value_at(fields, path) for path in self.output_limits)
+        limit = next((each for each in limits if type(each) is int and each > 0), None)
+        output_tokens = estimate_output(limit) if limit or self.generates else 0
+        return Usage(estimate_body(body), output_tokens, estimated=True)
+
+    def key_header(self, profile: Profile, key: str) -> tuple[str, str]:
+        """The header that carries a key which the gateway holds."""
+        name = self.key_headers.get(profile.kind, profile.auth_header)
+        return ("Authorization", f"Bearer {key}") if name == "authorization" else (name, key)
+
+
+def _value_at(value: Any, path: FieldPath) -> Any:
+    for name in path:
+        value = value.get(name) if type(value) is dict else None
+    return value

@@ -1,0 +1,82 @@
+"""OpenAI's API, which Azure, most providers and most servers also speak."""
+
+from dataclasses import replace
+
+from gateway.apis.base import READ, WEBSOCKET, Api, SocketEvents
+from gateway.apis.usage import UsageFormat
+from gateway.batching.base import Json
+from gateway.batching.chat_batch import ChatBatch
+from gateway.batching.completions import Completions
+from gateway.batching.composite.chat import Chat
+from gateway.batching.embeddings import Embeddings
+from gateway.batching.moderations import Moderations
+
+OUTPUT_LIMITS = (("max_completion_tokens",), ("max_tokens",), ("max_output_tokens",))
+# Groq puts a stream's usage under a name of its own.
+_CHOICES_USAGE = UsageFormat(
+    (("usage",), ("x_groq", "usage")),
+    text_fields=("content", "text", "arguments", "reasoning", "reasoning_content"),
+)
+
+
+def _chat_example(text: str, system: str | None) -> Json:
+    first = [{"role": "system", "content": system}] if system else []
+    return {"messages": [*first, {"role": "user", "content": text}]}
+
+
+CHAT = Api(
+    "/chat/completions",
+    operation="chat",
+    output_limits=OUTPUT_LIMITS,
+    generates=True,
+    usage=_CHOICES_USAGE,
+    example=_chat_example,
+    native=ChatBatch(),
+    composite=Chat(),
+)
+COMPLETIONS = Api(
+    "/completions",
+    operation="text_completion",
+    output_limits=(("max_tokens",), ("n_predict",)),
+    generates=True,
+    usage=_CHOICES_USAGE,
+    example=lambda text, _: {"prompt": text},
+    native=Completions(),
+)
+EMBEDDINGS = Api("/embeddings", operation="embeddings", native=Embeddings())
+RESPONSES = Api(
+    "/responses",
+    operation="chat",
+    stateful=True,
+    output_limits=(("max_output_tokens",), ("response", "max_output_tokens")),
+    generates=True,
+    usage=UsageFormat((("usage",), ("response", "usage")), text_fields=("delta",)),
+)
+
+_SOCKET = replace(RESPONSES, methods=frozenset({WEBSOCKET}))
+_REALTIME_EVENTS = SocketEvents("response.create", "response.created", frozenset({"response.done"}))
+_RESPONSES_EVENTS = _REALTIME_EVENTS._replace(
+    ended=frozenset({"response.completed", "response.incomplete", "response.failed"}),
+    error_ends_response=True,
+)
+_STORAGE = (
+    *("/files{rest}", "/uploads{rest}", "/batches{rest}", "/conversations/{id}/items"),
+    *("/responses/{id}/cancel", "/fine_tuning{rest}"),
+    *("/threads/{id}/messages", "/chat/completions/{id}/messages"),
+)
+
+APIS = (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    RESPONSES,
+    Api("/moderations", operation="moderations", native=Moderations()),
+    *(Api(f"/audio/{name}") for name in ("speech", "transcriptions", "translations")),
+    *(Api(f"/images/{name}") for name in ("generations", "edits", "variations")),
+    replace(_SOCKET, socket_events=_RESPONSES_EVENTS),
+    replace(_SOCKET, path="/realtime", socket_events=_REALTIME_EVENTS),
+    Api("/models", READ, runs_model=False),
+    Api("/models/{model}", READ, runs_model=False),
+    Api("/responses/input_tokens", runs_model=False, open_to_tenants=False),
+    *(Api(path, runs_model=False, stateful=True, open_to_tenants=False) for path in _STORAGE),
+)

@@ -1,0 +1,112 @@
+"""Accounting for a WebSocket: each response created over it takes a permit, and is settled."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import aiohttp
+
+from gateway.apis.base import event_type
+from gateway.batching.base import parse_body
+from gateway.batching.usage import read_usage
+from gateway.pipeline.accounting import Billing
+from gateway.pipeline.planner import Planner
+from gateway.pipeline.request import Request
+from gateway.pipeline.target import Target
+from gateway.scheduling.model import Permit
+
+# Responses that an upstream has not ended. Past this, the oldest keeps its estimate.
+_MAX_OPEN_RESPONSES = 64
+
+
+class _Pending(NamedTuple):
+    request: Request
+    permit: Permit | None
+
+
+class MeteredSocket:
+    """The upstream's end of a tunnel. Show it every text message before passing that on."""
+
+    def __init__(
+        self, planner: Planner, request: Request, socket: aiohttp.ClientWebSocketResponse
+    ) -> None:
+        self.socket, self._planner, self._request = socket, planner, request
+        self._api = request.head.route.api
+        # The responses that the client has asked for, and those that the upstream has started.
+        self._asked: deque[_Pending] = deque()
+        self._started: deque[_Pending] = deque()
+
+    @classmethod
+    async def open(
+        cls,
+        planner: Planner,
+        request: Request,
+        target: Target,
+        protocols: Sequence[str],
+        max_bytes: int,
+    ) -> "MeteredSocket":
+        """Raises GatewayError if the upstream does not accept it."""
+        endpoint, sent = planner.dispatcher.sender.endpoint, (*target.headers, *request.noise)
+        headers = [each for each in sent if not each[0].lower().startswith("sec-websocket-")]
+        url, headers = endpoint.url.join(target.path), endpoint.authorised(target.api, headers)
+        planner.users += 1
+        try:
+            socket = await endpoint.client.websocket(url, headers, protocols, max_bytes)
+        except BaseException:
+            planner.users -= 1
+            raise
+        return cls(planner, request, socket)
+
+    async def from_client(self, message: str) -> None:
+        """Waits for a permit if it asks for a response. Raises GatewayError if it gets none."""
+        events = self._api.socket_events
+        if events and event_type(message) == events.request:
+            await self._admit(self._asked, message.encode())
+
+    async def from_upstream(self, message: str) -> None:
+        """Raises GatewayError if it starts a response unasked, and that gets no permit."""
+        events = self._api.socket_events
+        if events is None:
+            return
+        kind = event_type(message)
+        if kind == events.started and self._asked:
+            self._started.append(self._asked.popleft())
+            self._trim(self._started)
+        elif kind == events.started:
+            await self._admit(self._started, b"")
+        elif kind in events.ended:
+            unasked = _Pending(self._request, None)
+            pending = (self._started or self._asked or deque([unasked])).popleft()
+            self._settle(pending, Billing.PROCESSED, message.encode())
+        elif kind == events.error and self._asked:
+            self._settle(self._asked.popleft(), Billing.REFUSED)
+        elif kind == events.error and events.error_ends_response and self._started:
+            self._settle(self._started.popleft(), Billing.UNKNOWN)
+
+    async def close(self) -> None:
+        self._planner.users -= 1
+        for pending in self._asked:
+            self._settle(pending, Billing.UNKNOWN)
+        for pending in self._started:
+            self._settle(pending, Billing.PROCESSED)
+        await self.socket.close(code=aiohttp.WSCloseCode.GOING_AWAY)
+
+    async def _admit(self, queue: deque[_Pending], body: bytes) -> None:
+        request = replace(self._request.with_body(body), fields=parse_body(body))
+        model = (request.fields or {}).get("model")
+        request.model = model if type(model) is str else request.model
+        request.drop_body()
+        queue.append(_Pending(request, await self._planner.dispatcher.permit(request)))
+        self._trim(queue)
+
+    def _trim(self, queue: deque[_Pending]) -> None:
+        if len(queue) > _MAX_OPEN_RESPONSES:
+            self._settle(queue.popleft(), Billing.UNKNOWN)
+
+    def _settle(self, pending: _Pending, billing: Billing, event: bytes = b"") -> None:
+        (request, permit), dispatcher = pending, self._planner.dispatcher
+        usage = read_usage(self._api.usage.counts_in(event)) or request.estimate()
+        dispatcher.ledger.settle(permit, [request], billing, [usage])
+        if permit:
+            dispatcher.scheduler.close(permit)

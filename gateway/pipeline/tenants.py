@@ -1,0 +1,53 @@
+"""Tenant policy: a tenant's share and quotas, and how long and where its requests may go."""
+
+import hashlib
+from dataclasses import dataclass
+
+from gateway.config.file import Tenant
+from gateway.config.settings import Settings
+from gateway.scheduling.model import Flow, Priority, spacing_ms
+
+
+@dataclass(slots=True)
+class TenantPolicy:
+    """For one tenant's requests of one priority."""
+
+    name: str
+    flow: Flow
+    queue_timeout_ms: float
+    max_queued: int
+    isolate: bool = False
+    # The upstreams that it may use; None for all.
+    upstreams: tuple[str, ...] | None = None
+
+
+def fleet_key(settings: Settings) -> bytes:
+    """The key of every hash that replicas must agree on, and that Redis must not reverse."""
+    secret = (settings.fleet_secret or "").encode(errors="surrogateescape")
+    return hashlib.blake2b(secret, person=b"batchgate").digest()
+
+
+def keyed_digest(key: bytes, text: str) -> str:
+    return hashlib.blake2b(text.encode(), key=key, digest_size=8).hexdigest()
+
+
+def tenant_policy(
+    settings: Settings,
+    name: str,
+    entry: Tenant,
+    priority: Priority = Priority.NORMAL,
+    queue_timeout_ms: int | None = None,
+) -> TenantPolicy:
+    """`priority` and `queue_timeout_ms` are what the caller asks for, and both have a ceiling."""
+    priority = max(priority, Priority[entry.max_priority.upper()])
+    flow_id = f"{priority:d}{keyed_digest(fleet_key(settings), name)}"
+    quotas = spacing_ms(entry.rpm, margin=1), spacing_ms(entry.tpm, margin=1)
+    ceiling_ms = settings.queue_timeout_ms
+    return TenantPolicy(
+        name,
+        Flow(flow_id, entry.weight, *quotas),
+        ceiling_ms if queue_timeout_ms is None else min(queue_timeout_ms, ceiling_ms),
+        entry.max_queued or settings.max_queued_per_tenant,
+        entry.isolate,
+        entry.upstreams,
+    )

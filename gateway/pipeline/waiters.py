@@ -1,0 +1,97 @@
+"""What waits in the queue: a type for each role, and the timers that end a wait."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from gateway.batching.base import BatchInput
+from gateway.clock import now_ms
+from gateway.pipeline.request import Request
+from gateway.pipeline.response import Response
+from gateway.scheduling.model import Entry, Permit
+
+_SLOT_MS = 20
+
+
+class State(Enum):
+    # The scheduler has it. With Redis, that lasts until the result comes if another replica leads.
+    QUEUED = auto()
+    # Out of the queue: in a batch that this replica runs, or about to be finished or requeued.
+    DISPATCHED = auto()
+    FINISHED = auto()
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Waiter(Entry):
+    """Waits for a permit. A batch's retry is just this."""
+
+    timeout_ms: float
+    deadline_ms: float
+    # A permit, or else the response that says why there is none.
+    future: "asyncio.Future[Permit | Response]" = field(repr=False)
+    state: State = State.DISPATCHED
+    # How often the scheduler has lost it.
+    losses: int = 0
+
+    def finish(self, outcome: Permit | Response) -> bool:
+        """A wait ends once. False if it already has, as when the caller has left."""
+        self.state = State.FINISHED
+        if self.future.done():
+            return False
+        self.future.set_result(outcome)
+        return True
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class RequestWaiter(Waiter):
+    """A request that waits for a permit of its own, and counts against its tenant's queue bound."""
+
+    request: Request
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class BatchWaiter(RequestWaiter):
+    """A request that waits to join a batch, and then for its response."""
+
+    input: BatchInput
+    # Its response is a stream, or too large to be held.
+    relay: bool
+    requeues: int = 0
+    # The batch that has it, while it is dispatched.
+    batch_id: str = ""
+
+
+class Deadlines:
+    """A timing wheel: one timer for each few milliseconds, which costs less than one a request."""
+
+    def __init__(self, expire: Callable[[Waiter], None]) -> None:
+        self._expire = expire
+        self._slots: dict[int, tuple[dict[Waiter, None], asyncio.TimerHandle]] = {}
+        self._newest = 0
+
+    def add(self, waiter: Waiter) -> None:
+        slot = int(waiter.deadline_ms // _SLOT_MS)
+        if slot not in self._slots:
+            # Never at once: the scheduler must have had one chance to send it.
+            delay_s = max(((slot + 1) * _SLOT_MS - now_ms()) / 1000, 0.002)
+            timer = asyncio.get_running_loop().call_later(delay_s, self._on_timer, slot)
+            self._slots[slot] = {}, timer
+            previous, self._newest = self._newest, slot
+            self._drop_if_empty(previous)
+        self._slots[slot][0][waiter] = None
+
+    def discard(self, waiter: Waiter) -> None:
+        slot = int(waiter.deadline_ms // _SLOT_MS)
+        if found := self._slots.get(slot):
+            found[0].pop(waiter, None)
+            self._drop_if_empty(slot)
+
+    def _drop_if_empty(self, slot: int) -> None:
+        # The newest is kept, since the next request probably wants it.
+        if slot != self._newest and slot in self._slots and not self._slots[slot][0]:
+            self._slots.pop(slot)[1].cancel()
+
+    def _on_timer(self, slot: int) -> None:
+        for waiter in self._slots.pop(slot)[0]:
+            self._expire(waiter)
