@@ -40,18 +40,18 @@ def fair_order(
         (
             -1 if flow.priority == lead.priority else flow.priority,
             PAST if flow is lead else flow.virtual_time,
-            place,
+            flow.id,
             flow.virtual_time,
             flow,
             iter(lane),
         )
-        for place, (flow, lane) in enumerate(group.lanes.items())
+        for flow, lane in group.lanes.items()
         if not (only_high and flow.priority)
     ]
     heapq.heapify(lanes)
     clocks: dict[TenantState, tuple[float, float]] = {}
     while lanes:
-        rank, _, place, virtual_time, flow, lane = lanes[0]
+        rank, _, _, virtual_time, flow, lane = lanes[0]
         tenant, entry = flow.tenant, next(lane, None)
         policy = tenant.policy
         if entry and (policy.request_ms or policy.token_ms):
@@ -65,7 +65,7 @@ def fair_order(
             continue
         yield entry
         virtual_time += entry.tokens / policy.weight
-        heapq.heapreplace(lanes, (rank, virtual_time, place, virtual_time, flow, lane))
+        heapq.heapreplace(lanes, (rank, virtual_time, flow.id, virtual_time, flow, lane))
 
 
 def _fitting(entries: Iterator[Entry] | list[Entry], budget: BatchBudget) -> list[Entry]:

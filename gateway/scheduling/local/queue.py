@@ -43,7 +43,6 @@ class Queue:
         self._entries: dict[Entry, tuple[GroupState, FlowState]] = {}
         self._groups: dict[str, GroupState] = {}
         self._tenants: dict[str, TenantState] = {}
-        self._flows: dict[str, FlowState] = {}
         self._scopes: dict[str, ScopeState] = {}
         self._leases: dict[str, Lease] = {}
         self._ready: list[Ranking[FlowState]] = [Ranking() for _ in Priority]
@@ -69,16 +68,14 @@ class Queue:
     def add(self, entry: Entry, now_ms: float) -> None:
         rules = entry.group.rules
         group = self._groups.get(entry.group.key)
-        if group is None:
+        if group is None or group.is_idle(now_ms):
             group = self._groups[entry.group.key] = GroupState(rules, rules.tuning)
-        flow = self._flows.get(entry.flow.id) or self._new_flow(entry.flow)
+        flow = self._activate(entry.flow, now_ms)
         group.rules, tenant = rules, flow.tenant
         if tenant.policy != entry.flow:
             tenant.set_policy(entry.flow, now_ms)
             if tenant.blocked:
                 self._timers.set(tenant, tenant.free_at_ms)
-        if not flow.waiting:
-            self._catch_up(flow)
         self._entries[entry] = group, flow
         flow.waiting += 1
         group.items += entry.items
@@ -141,10 +138,7 @@ class Queue:
             flow.unsettled = flow.unsettled - estimate / weight if flow.in_flight else 0
             self._settle(flow, extra, weight, now_ms)
         for policy, tokens in feedback.debits:
-            flow = self._flows.get(policy.id) or self._new_flow(policy)
-            # Otherwise an idle flow's catching up would erase the debit.
-            if not flow.waiting:
-                self._catch_up(flow)
+            flow = self._activate(policy, now_ms)
             self._settle(flow, tokens, flow.tenant.policy.weight, now_ms)
         self._capacity.tokens.charge(used, now_ms, before=estimated)
         if scope := lease.scope:
@@ -189,10 +183,19 @@ class Queue:
                 wake_ms = min(wake_ms, self._capacity.free_at_ms(priority, now_ms))
         return wake_ms
 
-    def _new_flow(self, policy: Flow) -> FlowState:
-        tenant = self._tenants.setdefault(policy.tenant, TenantState(policy))
-        flow = FlowState(policy.id, tenant, policy.priority)
-        self._flows[policy.id] = tenant.flows[policy.priority] = flow
+    def _activate(self, policy: Flow, now_ms: float) -> FlowState:
+        """Its record, created if need be, and caught up if it has nothing waiting."""
+        name, priority = policy.tenant, policy.priority
+        tenant = self._tenants.get(name)
+        if tenant is None or tenant.is_idle(now_ms):
+            if tenant:
+                tenant.discard()
+            tenant = self._tenants[name] = TenantState(policy, touched_ms=now_ms)
+        flow = tenant.flows.get(priority)
+        if flow is None:
+            flow = tenant.flows[priority] = FlowState(policy.id, tenant, priority)
+        if not flow.waiting:
+            self._catch_up(flow)
         return flow
 
     def _catch_up(self, flow: FlowState) -> None:
@@ -205,7 +208,7 @@ class Queue:
         if flow.heads and not flow.tenant.blocked:
             if flow not in ready:
                 self._catch_up(flow)
-            ready.set(flow, flow.virtual_time)
+            ready.set(flow, flow.virtual_time, flow.id)
         else:
             ready.discard(flow)
 
@@ -296,7 +299,9 @@ class Queue:
 
     def _dispatch(self, group: GroupState, lead: FlowState, now_ms: float) -> Permit:
         rules, limits = group.rules, self._capacity.limits
-        scope = self._scopes.setdefault(rules.scope, ScopeState()) if rules.scope else None
+        scope = self._scopes.get(rules.scope)
+        if rules.scope and (scope is None or scope.is_idle(now_ms)):
+            scope = self._scopes[rules.scope] = ScopeState()
         learned_ms = scope.spacing_ms(now_ms) if scope else 0
         call_ms = max(limits.call_ms, learned_ms * self._replicas)
         members, reason = self._members(group, lead, scope, call_ms, now_ms)
@@ -380,10 +385,9 @@ class Queue:
         self._rank(flow)
 
     def _forget(self, now_ms: float) -> None:
+        """Only frees memory: an idle record that is used again before this is replaced anyway."""
         self._swept_ms = now_ms
         self._groups = {k: group for k, group in self._groups.items() if not group.is_idle(now_ms)}
         self._scopes = {k: scope for k, scope in self._scopes.items() if not scope.is_idle(now_ms)}
         for name in [name for name, tenant in self._tenants.items() if tenant.is_idle(now_ms)]:
-            flows = self._tenants.pop(name).flows
-            while flows:
-                del self._flows[flows.popitem()[1].id]
+            self._tenants.pop(name).discard()

@@ -62,8 +62,13 @@ class TenantState:
         self.token_at_ms = spend(self.token_at_ms, tokens * self.policy.token_ms, now_ms, BURST_MS)
 
     def is_idle(self, now_ms: float) -> bool:
-        busy = any(flow.waiting or flow.in_flight for flow in self.flows.values())
-        return not busy and max(self.touched_ms, self.free_at_ms) < now_ms - IDLE_MS
+        if max(self.touched_ms, self.request_at_ms, self.token_at_ms) >= now_ms - IDLE_MS:
+            return False
+        return not any(flow.waiting or flow.in_flight for flow in self.flows.values())
+
+    def discard(self) -> None:
+        """Break the cycle with its flows, so that it is freed without the garbage collector."""
+        self.flows.clear()
 
 
 @dataclass(slots=True, eq=False)

@@ -4,7 +4,6 @@ import hashlib
 from itertools import islice
 from typing import Any
 
-from gateway.clock import now_ms
 from gateway.scheduling.constants import BATCH_KEY_LENGTH, DRAINING, REPLICA_ID_LENGTH, URGENT
 from gateway.scheduling.model import Entry
 from gateway.scheduling.redis.encryption import encrypt
@@ -60,13 +59,13 @@ class Outbox:
         """Report it to its origin as lost, because this replica cannot send it."""
         self._rejected.setdefault(entry_id[:REPLICA_ID_LENGTH], []).append(entry_id)
 
-    def collect(self, *, draining: bool) -> Work:
+    def collect(self, now_ms: float, *, draining: bool) -> Work:
         messages = [
             (origin, encode(Results(ids)), encrypt(secret, encode(responses), results_label(ids)))
             for (origin, secret), (ids, responses) in self._results.items()
         ]
         messages += [(origin, encode(Lost(ids)), b"") for origin, ids in self._rejected.items()]
-        submits, payloads = self._submits(URGENT | DRAINING if draining else 0)
+        submits, payloads = self._submits(URGENT | DRAINING if draining else 0, now_ms)
         operations = [*self.operations, *self._id_operations(), *submits]
         self.operations, self._results, self._rejected = [], {}, {}
         if self._overdue:
@@ -82,11 +81,11 @@ class Outbox:
                 self._ids[operation] = dict.fromkeys(islice(ids, _MAX_IDS, None))
         return operations
 
-    def _submits(self, flags: int) -> tuple[list[Any], bytes]:
+    def _submits(self, flags: int, now_ms: float) -> tuple[list[Any], bytes]:
         """One operation per lane, and the lanes' payloads in the same order."""
         lanes: dict[tuple[str, str, bool], tuple[Entry, list[Any], list[bytes]]] = {}
         taken: list[Entry] = []
-        now, size = now_ms(), 0
+        size = 0
         for entry in self.unsent:
             if len(taken) == _MAX_SUBMITS or size > _MAX_PAYLOAD_BYTES:
                 break
@@ -100,7 +99,7 @@ class Outbox:
                 payloads.append(encrypted)
                 size += len(encrypted)
             sizes = min(entry.items, 2**31), min(entry.tokens, 2**31)
-            age_ms, own_flags = now - entry.arrived_ms, flags | URGENT * entry.urgent
+            age_ms, own_flags = now_ms - entry.arrived_ms, flags | URGENT * entry.urgent
             rows.append(Submitted(entry.id, age_ms, *sizes, own_flags, len(encrypted)))
         for entry in taken:
             del self.unsent[entry]

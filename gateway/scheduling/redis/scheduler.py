@@ -259,7 +259,7 @@ class RedisScheduler:
     # What the membership asks for and reports.
 
     def collect(self) -> Work:
-        work = self._outbox.collect(draining=self._draining)
+        work = self._outbox.collect(now_ms(), draining=self._draining)
         if self._outbox.has_leftovers and self._membership:
             self._membership.wake()
         return work

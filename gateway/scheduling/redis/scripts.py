@@ -87,6 +87,13 @@ class Stepper:
         self._start: Command = ("EVALSHA", STEP.sha, len(keys), *keys, prefix + "inbox:")
         self._replica = replica
 
-    def command(self, limits: model.Limits, operations: list[Any], payloads: bytes) -> Command:
-        arguments = (self._replica, os.urandom(6).hex(), limits, operations)
+    def command(
+        self,
+        limits: model.Limits,
+        operations: list[Any],
+        payloads: bytes,
+        now_ms: int | None = None,
+    ) -> Command:
+        """Only tests pass `now_ms`. Replicas' clocks differ, so they use the server's."""
+        arguments = (self._replica, os.urandom(6).hex(), limits, operations, now_ms)
         return (*self._start, messages.encode(arguments), payloads)

@@ -23,7 +23,8 @@ end
 -- Lanes are sorted with the next to be served last.
 local function goes_after(a, b)
   if a.rank ~= b.rank then return a.rank > b.rank end
-  return a.virtual_time > b.virtual_time
+  if a.virtual_time ~= b.virtual_time then return a.virtual_time > b.virtual_time end
+  return a.flow > b.flow
 end
 
 local function insert(lanes, lane)

@@ -7,10 +7,17 @@
 --
 -- From store.lua: READY, TENANT, call, create, edit, max, min, now, root.
 -- From layout.lua: priority_of, tenant_of.
+-- From rules.lua: is_idle.
 
 local function set_timer(name, at)
   call("ZADD", TIMERS, at, name)
   root.timer_at = min(root.timer_at, at)
+end
+
+-- Like `edit`, but an idle record counts as gone, so the time of the last sweep changes nothing.
+local function edit_live(kind, name)
+  local record = edit(name)
+  return record and not is_idle(kind, record) and record
 end
 
 -- The flow and its tenant, for writing.
@@ -28,7 +35,7 @@ end
 local function activate(policy)
   local id = policy[FLOW.id]
   local name, priority = TENANT .. tenant_of(id), priority_of(id)
-  local tenant = edit(name) or create(name, {
+  local tenant = edit_live(TENANT, name) or create(name, {
     flows = {}, call_at = 0, token_at = 0, touched = now, weight = policy[FLOW.weight],
     request_ms = policy[FLOW.request_ms], token_ms = policy[FLOW.token_ms],
   })

@@ -6,7 +6,7 @@
 -- From gcra.lua: add_tokens, charge_limit, has_quota, high_allowance, spend, spend_quota,
 --   spend_tokens.
 -- From rules.lua: flush_reason, group_size, is_full, scope_count_call, scope_spacing.
--- From flows.lua: flow_of.
+-- From flows.lua: edit_live, flow_of.
 -- From lanes.lua: lane_head, leading_lanes, scan.
 -- From heads.lua: relist, take.
 -- From fill.lua: choose.
@@ -39,7 +39,7 @@ end
 
 local function scope_for(group)
   local id = group.rules[RULES.scope]
-  return id ~= "" and (edit(SCOPE .. id) or create(SCOPE .. id, {
+  return id ~= "" and (edit_live(SCOPE, SCOPE .. id) or create(SCOPE .. id, {
     call_at = 0, token_at = 0, lower_at = 0, call_ms = 0, token_ms = 0, learned_at = 0,
     recent_calls = 0, recent_since = 0, flushed_at = 0, in_flight = 0,
   }))

@@ -1,7 +1,8 @@
 -- Reading a group's lanes from QUEUE, a page at a time. Nothing here writes.
 --
--- From store.lua: READY, call, min, root.
+-- From store.lua: READY, TENANT, call, min, now, read, root.
 -- From layout.lua: member_flow.
+-- From gcra.lua: free_at, has_quota.
 
 local PAGE = 32
 
@@ -35,7 +36,7 @@ local function leading_lanes(key, group, lead_priority, size)
   local ranked = 0
   for _, count in pairs(root.ranked) do ranked = ranked + count end
   if min(group.items, ranked) <= 2 * size then return scan(key) end
-  local lanes = {}
+  local lanes, counted, certain = {}, {}, 0
   for place, priority in ipairs({ lead_priority, unpack(PRIORITIES) }) do
     if place == 1 or priority ~= lead_priority then
       local tenants = call("ZRANGE", READY[priority], 0, 2 * size)
@@ -45,7 +46,12 @@ local function leading_lanes(key, group, lead_priority, size)
         if #lane > 0 then
           lane.flow, lane.prefix, lane.more = priority .. tenant, prefix, #lane == 2
           lanes[#lanes + 1] = lane
-          if #lanes == size then return lanes end
+          -- A quota may stop all but a tenant's first lane, or that one too.
+          local record = read(TENANT .. tenant)
+          if free_at(record) <= now and not (counted[tenant] and has_quota(record)) then
+            counted[tenant], certain = true, certain + 1
+            if certain == size then return lanes end
+          end
         end
       end
       -- A lower priority must not overtake the tenants that were not read.

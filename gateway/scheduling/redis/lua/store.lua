@@ -12,19 +12,19 @@
 --   IDLE_CHECKS  records, by when to check whether they are idle
 --   LEASES       permit ids, by expiry
 --   REPLICAS     replica ids, by expiry
--- ARGV: the prefix of inbox keys; MessagePack { replica, nonce, Limits, operations }; payloads.
+-- ARGV: the inbox key prefix; MessagePack { replica, nonce, Limits, operations, time }; payloads.
+-- The time, in ms, is nil except in tests.
 --
 -- In every file, an upper-case name that is not defined or listed there is declared by the header
 -- that scripts.py generates: a key, a number from constants.py, or an array's field positions.
 local INBOX, BLOB = ARGV[1], ARGV[3]
-local ME, NONCE, limits, requested = unpack(cmsgpack.unpack(ARGV[2]))
+local ME, NONCE, limits, requested, now = unpack(cmsgpack.unpack(ARGV[2]))
 local READY = { ["0"] = READY0, ["1"] = READY1, ["2"] = READY2 }
 -- The kinds of record.
 local GROUP, TENANT, SCOPE, LEASE = "g", "t", "s", "l"
 
 local call, max, min, sub = redis.call, math.max, math.min, string.sub
-local now
-do
+if not now then
   local seconds, microseconds = unpack(call("TIME"))
   now = seconds * 1000 + microseconds / 1000
 end

@@ -4,11 +4,11 @@
 -- A second run would count them twice, so it is never sent twice: after any doubt, a replica starts
 -- again under a new id.
 --
--- From store.lua: BLOB, GROUP, TENANT, bulk, call, changed, create, edit, max, now, operations,
+-- From store.lua: BLOB, GROUP, TENANT, bulk, call, changed, create, max, now, operations,
 --   push_pair, root, sub.
 -- From layout.lua: has_flag, head_of, new_member, tenant_of.
 -- From gcra.lua: free_at, repriced.
--- From flows.lua: activate, rank, set_timer.
+-- From flows.lua: activate, edit_live, rank, set_timer.
 -- From lanes.lua: lane_head.
 -- From heads.lua: is_open.
 
@@ -40,7 +40,7 @@ local function list_head(lane, id, flow, member)
 end
 
 operations.submit = function(key, rules, policy, rows)
-  local group = edit(GROUP .. key) or create(GROUP .. key, {
+  local group = edit_live(GROUP, GROUP .. key) or create(GROUP .. key, {
     tuning = rules[RULES.tuning], items = 0, tokens = 0, urgent = 0, open = 0, in_flight = 0,
     flushed_at = 0, expected = 0, return_until = 0, timer_at = 0, touched = now,
   })
