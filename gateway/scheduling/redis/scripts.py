@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from importlib import resources
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ _KEY_NAMES = (
     *("records", "entries", "payloads", "queue", "heads", "ready0", "ready1", "ready2"),
     *("timers", "idle_checks", "leases", "replicas"),
 )
-# The named tuples that cross as arrays. Lua reads `rules[RULES.max_items]`.
+# The named tuples that cross as arrays. Lua says `rules[RULES.max_items]`, and the position
+# is filled in at load: a misspelt field fails at once, and no step has to build these tables.
 _ARRAYS = {
     "LIMITS": model.Limits._fields,
     "FLOW": model.Flow._fields,
@@ -44,17 +46,17 @@ class Script(NamedTuple):
     sha: str
 
 
-def _table(fields: Iterable[tuple[str, int]]) -> str:
-    return "{ " + ", ".join(f"{name} = {value:d}" for name, value in fields) + " }"
+def _position(field: re.Match[str]) -> str:
+    array, name = field.groups()
+    return str(_ARRAYS[array].index(name) + 1)
 
 
 def _header() -> Iterator[str]:
     for name, value in vars(constants).items():
         if name.isupper():
             yield f"local {name} = {value!r}"
-    for array, fields in _ARRAYS.items():
-        yield f"local {array} = {_table((name, at) for at, name in enumerate(fields, 1))}"
-    yield f"local FLUSH_POLICY = {_table(model.FlushPolicy.__members__.items())}"
+    for policy in model.FlushPolicy:
+        yield f"local FLUSH_{policy.name} = {policy:d}"
     # As the digits that start flow ids.
     digits = ", ".join(f'"{priority:d}"' for priority in model.Priority)
     yield f'local PRIORITIES, HIGH = {{ {digits} }}, "{model.Priority.HIGH:d}"'
@@ -66,6 +68,7 @@ def _load(files: Iterable[str], header: Iterable[str] = ()) -> Script:
     folder = resources.files(__package__) / "lua"
     sources = ((folder / f"{name}.lua").read_text("utf-8") for name in files)
     text = "\n".join(("#!lua", *header, *sources))
+    text = re.sub(rf"\b({'|'.join(_ARRAYS)})\.(\w+)", _position, text)
     return Script(text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest())
 
 

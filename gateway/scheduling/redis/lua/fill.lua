@@ -4,7 +4,7 @@
 -- in the queue, and changes nothing but `group.reordered`.
 --
 -- From store.lua: TENANT, max, min, now, read.
--- From layout.lua: parse, priority_of, tenant_of.
+-- From layout.lua: has_flag, parse, priority_of, tenant_of.
 -- From gcra.lua: free_at, has_quota, spend_quota.
 -- From rules.lua: group_size.
 -- From lanes.lua: page.
@@ -54,7 +54,7 @@ local function fair_order(all_lanes, lead, only_high, items, tokens)
   assert(lane, "a listed lane is gone")
   while lane do
     local tenant, member = lane.tenant, next_member(lane)
-    local entry = member and parse(member, lane.flow)
+    local entry = member and parse(member, lane.flow, lane.at > 1)
     if entry and has_quota(tenant) then
       clocks[tenant] = clocks[tenant] or { call_at = tenant.call_at, token_at = tenant.token_at }
       if free_at(clocks[tenant]) > now then
@@ -95,7 +95,7 @@ end
 local function by_length(window, priority, items, tokens)
   local ordered, shortest, longest = {}, math.huge, 0
   for i, entry in ipairs(window) do
-    if entry.urgent or priority_of(entry.flow) ~= priority then return nil end
+    if has_flag(entry.flags, URGENT) or priority_of(entry.flow) ~= priority then return nil end
     ordered[i], entry.place, entry.length = entry, i, entry.tokens / entry.items
     shortest, longest = min(shortest, entry.length), max(longest, entry.length)
   end

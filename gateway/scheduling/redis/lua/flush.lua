@@ -49,7 +49,7 @@ end
 local function next_batch(key, group, scope, lead, call_ms)
   local rules, priority = group.rules, priority_of(lead)
   local reason = flush_reason(group, priority)
-  if rules[RULES.flush] == FLUSH_POLICY.WHEN_PACED then
+  if rules[RULES.flush] == FLUSH_WHEN_PACED then
     if root.waiting * call_ms <= PACED_BACKLOG_MS then
       local head = assert(lane_head(key .. lead), "a listed lane is gone")
       return { parse(head, lead) }, "long"

@@ -5,7 +5,7 @@
 -- `review` is safe to repeat. `take` and then `relist` are called once for each removal.
 --
 -- From store.lua: GROUP, SCOPE, TENANT, bulk, call, edit, max, min, now, push_pair, read, root.
--- From layout.lua: head_of, priority_of, tenant_of.
+-- From layout.lua: has_flag, head_of, priority_of, tenant_of.
 -- From gcra.lua: high_allowance.
 -- From rules.lua: due_at.
 -- From flows.lua: flow_of, rank, set_timer.
@@ -51,10 +51,11 @@ local function take(key, group, entries)
   local members, heads, flows = {}, {}, {}
   for i, entry in ipairs(entries) do
     local flow = flows[entry.flow] or flow_of(entry.flow)
-    flows[entry.flow], members[i], heads[i] = flow, entry.member, head_of(entry.member)
+    flows[entry.flow], members[i] = flow, entry.member
+    if not entry.behind then heads[#heads + 1] = head_of(entry.member) end
     flow.waiting = flow.waiting - 1
     group.items, group.tokens = group.items - entry.items, group.tokens - entry.tokens
-    if entry.urgent then group.urgent = group.urgent - 1 end
+    if group.urgent > 0 and has_flag(entry.flags, URGENT) then group.urgent = group.urgent - 1 end
   end
   bulk("ZREM", QUEUE, members)
   bulk("ZREM", HEADS, heads)

@@ -39,11 +39,12 @@ local function member_arrival(member) return tonumber(sub(member, ARRIVAL_AT, ID
 -- Lua 5.1 has no bit operators.
 local function has_flag(flags, flag) return flags % (2 * flag) >= flag end
 
-local function parse(member, flow_id)
+-- `behind`: it is known not to be the head of its lane.
+local function parse(member, flow_id, behind)
   local items, tokens, flags = struct.unpack(SIZES_FORMAT, member, SIZES_AT)
   return {
-    member = member, id = sub(member, ID_AT, SIZES_AT - 1), flow = flow_id,
-    items = items, tokens = tokens, urgent = has_flag(flags, URGENT), flags = flags,
+    member = member, id = sub(member, ID_AT, SIZES_AT - 1), flow = flow_id, behind = behind,
+    items = items, tokens = tokens, flags = flags,
   }
 end
 

@@ -46,9 +46,9 @@ end
 -- When the flush rule lets a batch go, if nothing changes before.
 local function due_at(group)
   local flush, tuning, in_flight = group.rules[RULES.flush], group.tuning, group.in_flight
-  if group.urgent > 0 or flush == FLUSH_POLICY.WHEN_PACED then return 0 end
+  if group.urgent > 0 or flush == FLUSH_WHEN_PACED then return 0 end
   local full, waited = is_full(group), group.oldest + tuning[TUNING.wait_ms]
-  if flush == FLUSH_POLICY.FIXED then return full and 0 or waited end
+  if flush == FLUSH_FIXED then return full and 0 or waited end
   local cap = tuning[full and TUNING.max_calls or TUNING.max_partial_calls]
   if cap > 0 and in_flight >= cap then
     local doublings = min(in_flight - cap, MAX_DOUBLINGS)

@@ -15,8 +15,8 @@
 -- ARGV: the inbox key prefix; MessagePack { replica, nonce, Limits, operations, time }; payloads.
 -- The time, in ms, is nil except in tests.
 --
--- In every file, an upper-case name that is not defined or listed there is declared by the header
--- that scripts.py generates: a key, a number from constants.py, or an array's field positions.
+-- In every file, an upper-case name that is not defined or listed there comes from scripts.py: a
+-- key, a number from constants.py, or the position of a named tuple's field, as in RULES.scope.
 local INBOX, BLOB = ARGV[1], ARGV[3]
 local ME, NONCE, limits, requested, now = unpack(cmsgpack.unpack(ARGV[2]))
 local READY = { ["0"] = READY0, ["1"] = READY1, ["2"] = READY2 }

@@ -3,7 +3,7 @@
 --
 -- From store.lua: GROUP, LEASE, ME, bulk_get, call, changed, edit, max, now, operations, read,
 --   send, sub.
--- From layout.lua: member_arrival, member_flow, member_key, new_member, parse.
+-- From layout.lua: has_flag, member_arrival, member_flow, member_key, new_member, parse.
 -- From gcra.lua: free_at.
 -- From flows.lua: flow_of.
 -- From heads.lua: relist, take.
@@ -56,7 +56,7 @@ operations.drain = function(ids)
     local key, entry = member_key(member), parse(member, member_flow(member))
     local group, arrival, flags = edit(GROUP .. key), member_arrival(member), URGENT + DRAINING
     local flagged = new_member(key .. entry.flow, arrival, id, entry.items, entry.tokens, flags)
-    if not entry.urgent then group.urgent = group.urgent + 1 end
+    if not has_flag(entry.flags, URGENT) then group.urgent = group.urgent + 1 end
     changed[key] = true
     call("ZREM", QUEUE, member)
     call("ZADD", QUEUE, 0, flagged)
