@@ -18,7 +18,7 @@ secretEnv: {}
 #   BATCHGATE_FLEET_SECRET: {name: batchgate, key: fleet-secret}
 #   BATCHGATE_REDIS_URL: {name: batchgate, key: redis-url}
 
-# The TOML file of tenants and upstreams. A change is taken up without a restart.
+# The TOML file of tenants and upstreams. A change is applied without a restart.
 config: ""
 # Or a ConfigMap of your own, with that file under the key batchgate.toml.
 existingConfigMap: ""
