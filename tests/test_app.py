@@ -88,11 +88,13 @@ async def test_drain_gives_up_in_time(launch, upstream):
     stuck.cancel()
 
 
-async def test_a_leader_that_stops_in_mid_call_fails_no_guest(launch, upstream, redis_server):
+async def test_a_leader_that_stops_in_mid_call_fails_no_remote_member(
+    launch, upstream, redis_server
+):
     settings = {"redis_url": redis_server.url, "adaptive": "false", "max_wait_ms": 1000}
     origin, leader = [await launch(**settings, max_batch_size=2) for _ in range(2)]
     upstream.hold()
-    [remote] = spawn(embed_all(origin, ["guest"]))
+    [remote] = spawn(embed_all(origin, ["remote"]))
     await until(lambda: origin.waiting)
     [own] = spawn(leader.embed("own"))
     await until(lambda: leader.dispatcher.batches and upstream.calls)

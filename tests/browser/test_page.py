@@ -10,7 +10,7 @@ from tests.support.waiting import spawn, until
 
 CALLS_SAVED = "#tiles > :nth-child(3)"
 # WCAG's contrast ratio, at its lowest over all text and whatever is behind that text.
-LEAST_CONTRAST = """{
+MIN_CONTRAST = """{
   const light = (colour) => colour.match(/[\\d.]+/g).slice(0, 3).map((c) => c / 255)
     .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4))
     .reduce((sum, c, at) => sum + c * [0.2126, 0.7152, 0.0722][at], 0.05);
@@ -107,7 +107,7 @@ async def test_it_is_legible_in_both_themes_and_fits_a_phone(launch, tab, redis_
     backgrounds = set()
     for scheme in ("light", "dark"):
         await tab.emulate(360, scheme)
-        assert await tab.value(LEAST_CONTRAST) >= 4.5
+        assert await tab.value(MIN_CONTRAST) >= 4.5
         backgrounds.add(await tab.value("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
     boxes = "[...document.querySelectorAll('html, .card, .scroll')]"

@@ -50,14 +50,14 @@ async def test_one_tenants_bad_items_do_not_pass_for_an_outage(launch, upstream)
 
 
 @pytest.mark.parametrize(
-    ("status", "most_calls"), [(400, 35), (401, 1), (404, 1), (500, 33), (503, 4)]
+    ("status", "max_calls"), [(400, 35), (401, 1), (404, 1), (500, 33), (503, 4)]
 )
-async def test_failure_that_is_everyones_is_not_multiplied(launch, upstream, status, most_calls):
+async def test_failure_that_is_everyones_is_not_multiplied(launch, upstream, status, max_calls):
     upstream.behave = refusing(lambda call: True, status, "nope")
     replica = await launch(**when_full(32))
     replies = await asyncio.gather(*map(replica.embed, inputs(32)))
     assert {reply.status for reply in replies} == {status}
-    assert len(upstream.calls) <= most_calls
+    assert len(upstream.calls) <= max_calls
 
 
 @pytest.mark.parametrize("status", [403, 404, 429, 503])

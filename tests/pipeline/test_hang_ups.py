@@ -43,10 +43,10 @@ async def test_each_caller_gets_its_own_items_whatever_the_mix(launch, upstream,
             "tenant": chance.choice("abc"),
             "priority": chance.choice(["high", "normal", "low"]),
         }
-        patience_s = chance.random() / 20 if seed % 3 and chance.random() < 0.3 else None
+        timeout_s = chance.random() / 20 if seed % 3 and chance.random() < 0.3 else None
         await asyncio.sleep(chance.random() / 10)
         try:
-            reply = await asyncio.wait_for(replica.embed(value, **options), patience_s)
+            reply = await asyncio.wait_for(replica.embed(value, **options), timeout_s)
         except TimeoutError:
             return 0
         if value == "bad":

@@ -24,14 +24,14 @@ async def test_full_batches_go_at_once_and_say_so(launch, upstream, queue):
     assert sum(reply.json["usage"]["total_tokens"] for reply in replies) == billed
 
 
-async def test_lone_caller_never_waits_for_company(launch, queue):
+async def test_lone_caller_never_waits_for_other_requests(launch, queue):
     replica = await launch(**queue, max_wait_ms=25_000)
     for text in inputs(4):
         [reply] = await embed_all(replica, [text])
         assert (reply.mode, reply.reason) == ("direct", "idle")
 
 
-async def test_request_with_a_short_timeout_does_not_spend_it_on_company(launch, queue):
+async def test_request_with_a_short_timeout_does_not_spend_it_waiting_for_a_batch(launch, queue):
     replica = await launch(**queue, **when_full(8))
     [reply] = await embed_all(replica, ["soon"], queue_timeout_ms=5000)
     assert reply.reason == "hurried"

@@ -27,7 +27,7 @@ def test_a_bare_429_spreads_what_got_through_over_the_window():
     assert pace == Pace(800, pytest.approx(100), fades=True)
 
 
-def test_an_upstream_that_refuses_every_call_teaches_no_pace():
+def test_no_pace_is_learned_from_an_upstream_that_refuses_every_call():
     assert pace_after_429({}, 1000, refused(1, 0, learned_ms=100), Limits()) == Pace(1000)
 
 

@@ -8,7 +8,7 @@ from tests.real import install, servers
 pytest.register_assert_rewrite("tests.real.clients")
 
 # A fixed, generous wait, so that calls made together share a batch on a busy machine too.
-WAIT_FOR_COMPANY = {"adaptive": "false", "max_wait_ms": 1000}
+WAIT_FOR_A_BATCH = {"adaptive": "false", "max_wait_ms": 1000}
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def start_gateway():
 
         def start(upstream, through=None, **settings):
             target = {"upstream_url": (through or upstream).url, "upstream_kind": upstream.kind}
-            process = servers.gateway_process(**target | WAIT_FOR_COMPANY | settings)
+            process = servers.gateway_process(**target | WAIT_FOR_A_BATCH | settings)
             return stack.enter_context(process)
 
         yield start

@@ -102,7 +102,7 @@ async def test_calls_spent_on_a_bad_item_are_taken_off_the_saving(launch, upstre
 
 
 @pytest.mark.parametrize("size", [1, 4])
-async def test_a_call_put_off_by_a_429_is_taken_off_the_saving(launch, upstream, queue, size):
+async def test_a_call_requeued_after_a_429_is_taken_off_the_saving(launch, upstream, queue, size):
     async def behave(_):
         return refusal(429, headers={"Retry-After-Ms": "20"}) if len(upstream.calls) == 1 else None
 

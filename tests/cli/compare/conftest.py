@@ -20,8 +20,8 @@ class Simulated:
         # Takes a request's body, and gives a response or None for the usual one.
         self.script = lambda body: None
         # Takes an item and the number of items in its call.
-        self.answer = lambda item, company: item.upper()
-        self.vector = lambda item, company: [1.0, float(len(item))]
+        self.answer = lambda item, batch_size: item.upper()
+        self.vector = lambda item, batch_size: [1.0, float(len(item))]
 
     async def handle(self, request):
         body = await request.json()

@@ -41,7 +41,9 @@ async def test_reports_what_each_size_costs_and_recommends_the_best(compare, ups
 
 
 async def test_lists_disagreements_and_stops_below_the_size_that_causes_them(compare, upstream):
-    upstream.answer = lambda item, company: "b\x1b[2J" if (item, company) == ("text 3", 8) else "a"
+    upstream.answer = lambda item, batch_size: (
+        "b\x1b[2J" if (item, batch_size) == ("text 3", 8) else "a"
+    )
     result = await compare(LINES, *PLAIN)
     assert 'line 4 "text 3": "a" became "b\\u001b[2J"' in result.out
     assert "93.8% of 16" in result.out
@@ -58,7 +60,7 @@ async def test_cheap_cached_input_can_make_merging_dearer(compare):
 
 async def test_answers_that_vary_anyway_prove_nothing(compare, upstream):
     counter = itertools.count()
-    upstream.answer = lambda item, company: f"answer {next(counter)}"
+    upstream.answer = lambda item, batch_size: f"answer {next(counter)}"
     advice = (await compare(LINES, *PLAIN, "--json")).json["recommendation"]
     assert not advice["merge"]
     assert "cannot be judged" in advice["reasons"][0]
@@ -88,8 +90,8 @@ async def test_an_upstream_that_refuses_schemas_is_asked_without(compare, upstre
 
 @pytest.mark.parametrize("packed", [False, True])
 async def test_vectors_are_compared_with_a_tolerance(compare, upstream, packed):
-    def drifting(item, company):
-        values = [1.0, 1.0 + (0.2 if company > 8 else 1e-5 * company)]
+    def drifting(item, batch_size):
+        values = [1.0, 1.0 + (0.2 if batch_size > 8 else 1e-5 * batch_size)]
         return base64.b64encode(struct.pack("<2f", *values)).decode() if packed else values
 
     upstream.vector = drifting
