@@ -75,7 +75,8 @@ class History:
         if failure is None:
             self.successes += 1
         elif len(members) == 1:
-            self.lone_failures[members[0].tenant] += 1
+            # A 429 is no evidence of an outage.
+            self.lone_failures[members[0].tenant] += failure.cause is not Cause.RATE_LIMITED
         elif failure.cause is not Cause.OPTION:
             self.merged_failures += 1
 
