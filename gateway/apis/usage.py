@@ -178,7 +178,7 @@ class UsageReader:
         opening = (start or text).removeprefix(b"data:").lstrip()
         counts = {} if start else self._format.counts_in(opening)
         # The ends also serve when the middle is not strict JSON, as with a logprob of -Infinity.
-        if start or not (counts or self._is_stream):
+        if start or not (counts or (self._is_stream and b"Infinity" not in text)):
             counts = self._format.counts_at_ends(opening, text)
         self._counts |= counts
 
