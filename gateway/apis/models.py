@@ -17,8 +17,8 @@ def model_in_doubtful_body(body: bytes) -> str:
     """A body too doubtful to merge still must not reach the wrong upstream."""
     try:
         # Unlike the strict parser, this takes lone surrogates, NaN, a BOM and UTF-16.
-        model = json.loads(body)["model"]
-    except (ValueError, RecursionError, LookupError, TypeError):
+        model = json.loads(body).get("model")
+    except (ValueError, RecursionError, AttributeError):
         if found := _IN_JSON.search(body):
             return found[1].decode(errors="replace")
         found = _IN_QUERY.search(body)
