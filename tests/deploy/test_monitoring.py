@@ -46,11 +46,13 @@ async def scrape(launch, upstream, redis_server, http):
         return refusal(429, code="insufficient_quota") if "unpaid" in call.items else None
 
     upstream.behave = behave
-    config = "[tenants.small]\nmax_queued = 1"
+    config = "[tenants.small]\nmax_queued = 1\n[tenants.slow]\nrpm = 1"
     replica = await launch(config, redis_url=redis_server.url, max_in_flight=1, cache_ttl_s=60)
     for _ in range(2):
         await embed_all(replica, inputs(4), {"model": 'odd "\\\n'}, tenant='odd "\\{')
     assert (await replica.embed("unpaid")).status == 429
+    for status in (200, 503):
+        assert (await replica.chat("hi", tenant="slow", queue_timeout_ms=300)).status == status
     upstream.hold()
     held = spawn(replica.chat("holds the slot"))
     await until(lambda: "holds the slot" in upstream.items)
@@ -80,12 +82,12 @@ def test_every_metric_and_label_in_use_is_in_a_real_scrape(scrape):
     uses += [(rule["expr"], rule["annotations"]["summary"]) for rule in RULES.values()]
     uses += [(each["query"], "") for each in DASHBOARD["templating"]["list"][1:]]
     for query, wording in uses:
-        names = re.findall(r"\bbatchgate_\w+|^up\b", query)
-        matched = set(re.findall(r'(\w+)(?:=~?|![=~])"', query))
+        selectors = re.findall(r"(\bbatchgate_\w+|^up\b)(\{.*?\})?", query)
         grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
         shown = set(re.findall(r"\{\{(?: \$labels\.)?(\w+) ?\}\}", wording))
-        assert names and set(names) <= set(labels), query
-        for name in names:
+        assert selectors and {name for name, _ in selectors} <= set(labels), query
+        for name, matchers in selectors:
+            matched = set(re.findall(r'(\w+)(?:=~?|![=~])"', matchers))
             assert matched | grouped | shown <= labels[name], query
         assert not grouped or shown <= grouped, query
 
@@ -116,6 +118,11 @@ def share(name, status, percent):
     }
 
 
+def over_quota(percent):
+    labels = 'upstream="default",tenant="search",quota="rpm"'
+    return {f"batchgate_quota_timeouts_total{{{labels}}}": f"0+{percent}x30"}
+
+
 ONCE, ALWAYS = "0 1+0x30", "0+1x30"
 REQUESTS, CALLS = "batchgate_requests_total", "batchgate_upstream_calls_total"
 TIMEOUTS = 'batchgate_queue_timeouts_total{{priority="{}"}}'.format
@@ -128,6 +135,7 @@ CASES = {
     "BatchgateErrors": (
         *(6, share(REQUESTS, 502, 6)),
         *(share(REQUESTS, 502, 4), share(REQUESTS, 400, 50)),
+        share(REQUESTS, 503, 50) | over_quota(50),
     ),
     "BatchgateUpstreamThrottling": (11, share(CALLS, 429, 6), share(CALLS, 429, 4)),
     "BatchgateQueueTimeouts": (
@@ -145,11 +153,14 @@ CASES = {
         {RELOADS("rejected"): ONCE, RELOADS("applied"): ONCE},
     ),
 }
+BESIDE_QUOTA_TIMEOUTS = ("BatchgateErrors", (6, share(REQUESTS, 503, 50) | over_quota(44)))
 
 
-@pytest.mark.parametrize("alert", RULES)
-def test_an_alert_fires_when_it_should_and_only_then(alert, tmp_path):
-    first_minute, bad, *harmless = CASES[alert]
+@pytest.mark.parametrize(
+    ("alert", "case"), [*((alert, CASES[alert]) for alert in RULES), BESIDE_QUOTA_TIMEOUTS]
+)
+def test_an_alert_fires_when_it_should_and_only_then(alert, case, tmp_path):
+    first_minute, bad, *harmless = case
     query = f'count(ALERTS{{alertname="{alert}",alertstate="firing"}}) or vector(0)'
     for given in (bad, *harmless):
         series = [
