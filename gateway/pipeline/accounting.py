@@ -57,6 +57,9 @@ def usages_of(
     readings: Sequence[Reading], estimates: Sequence[Usage], total: Usage | None
 ) -> list[Usage]:
     """Each request's usage. A `total` for the whole call is divided in proportion to them."""
+    if total and not all(each.reported for each in readings):
+        # Real counts and estimates are not on one scale, so they cannot be weights together.
+        readings = [each._replace(reported=None) for each in readings]
     own = [usage_of(*pair) for pair in zip(readings, estimates, strict=True)]
     return divide(total, own) if total else own
 

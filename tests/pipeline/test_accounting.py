@@ -47,6 +47,11 @@ def test_a_calls_input_is_divided_by_input_and_its_output_by_what_each_was_sent(
     ]
 
 
+def test_a_request_that_asked_for_its_usage_does_not_pay_for_one_that_did_not():
+    readings = [Reading(Usage(400, 8), 2), Reading(None, 2)]
+    assert usages_of(readings, [ESTIMATE] * 2, Usage(800, 16)) == [Usage(400, 8)] * 2
+
+
 def test_without_a_total_each_request_keeps_its_own_usage():
     readings = [Reading(Usage(5, 2)), Reading()]
     assert usages_of(readings, [ESTIMATE] * 2, None) == [Usage(5, 2), ESTIMATE]
