@@ -53,12 +53,15 @@ class UsageFormat:
     def counts_in(self, document: bytes) -> Json:
         """The counts in one JSON object. A list is read as a stream of objects."""
         counts: Json = {}
-        with contextlib.suppress(*_UNREADABLE):
+        try:
             is_list = document.startswith(b"[")
             for each in raw_json.ARRAY.decode(document) if is_list else (document,):
                 top = raw_json.OBJECT.decode(each)
                 for path in self.paths:
-                    counts |= _named(path, _value_at(top, path))
+                    if path[0] in top:
+                        counts |= _named(path, _value_at(top, path))
+        except _UNREADABLE:
+            pass
         return counts
 
     def counts_at_ends(self, start: bytes, end: bytes) -> Json:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import msgspec
@@ -32,8 +31,7 @@ def parse_body(raw: bytes) -> Json | None:
     return body if type(body) is dict else None
 
 
-@dataclass(slots=True)
-class BatchInput:
+class BatchInput(msgspec.Struct):
     """The batchable part of one request: its items, and what others must match to join it."""
 
     items: list[Any]
@@ -61,7 +59,7 @@ class BatchInput:
         return Usage(own + self.base_tokens // batch_size, self.tokens - own, estimated=True)
 
 
-class Part(NamedTuple):
+class Part(msgspec.Struct):
     """One member's share of a merged response."""
 
     body: bytes

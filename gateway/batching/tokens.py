@@ -17,7 +17,7 @@ _ATTACHMENT = re.compile(
     rb'"(?:(?P<url>data:[^",]{0,128},)?(?P<data>[A-Za-z0-9+/_\\-]{1024,}+)=*+(?:\\n)?"'
     rb'|(?:url|image_url|file_url|file_id|file_uri|fileUri)"\s*+:\s*+(?="(?!data:)))'
 )
-_TEXT_FIELD = re.compile(rb'"(?:content|text|prompt|inputs?|instructions|system)"\s*:\s*\Z')
+_TEXT_FIELD = re.compile(rb'"(?:content|texts?|prompt|inputs?|query|documents|system)"\s*:[\s[]*\Z')
 
 
 def estimate_tokens(text: str | bytes) -> int:

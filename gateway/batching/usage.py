@@ -1,7 +1,9 @@
 """Token counts: reading them in any provider's words, and dividing them among members."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 _OUTPUT_WORDS = ("completion", "output", "reasoning")
 _ADDENDS = (("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens"))
@@ -12,10 +14,6 @@ _PART_OF = {
     "num_cached_tokens": "prompt_tokens",
     "prompt_token_details": "prompt_tokens",
 }
-_INPUT = ("prompt_tokens", "input_tokens", "prompt_eval_count", "promptTokenCount")
-_OUTPUT = ("completion_tokens", "output_tokens", "eval_count", "candidatesTokenCount")
-_TOTAL = ("total_tokens", "totalTokenCount")
-_CACHED = ("cached_tokens", "prompt_cache_hit_tokens", "cachedContentTokenCount")
 _MAX_COUNT = 2**31
 
 
@@ -125,43 +123,78 @@ def divide(total: Usage, weights: Sequence[Usage]) -> list[Usage]:
     return [Usage(*row, total.estimated) for row in zip(*columns, strict=True)]
 
 
+_Count = Annotated[float, msgspec.Meta(ge=0)] | None
+_GEMINI = {
+    "gemini_input": "promptTokenCount",
+    "gemini_cached": "cachedContentTokenCount",
+    "gemini_output": "candidatesTokenCount",
+    "gemini_thoughts": "thoughtsTokenCount",
+    "gemini_total": "totalTokenCount",
+}
+
+
+class _Counts(msgspec.Struct, rename=_GEMINI):
+    """A usage object, under every provider's names."""
+
+    prompt_tokens: _Count = None
+    input_tokens: _Count = None
+    prompt_eval_count: _Count = None
+    gemini_input: _Count = None
+    completion_tokens: _Count = None
+    output_tokens: _Count = None
+    eval_count: _Count = None
+    gemini_output: _Count = None
+    gemini_thoughts: _Count = None
+    total_tokens: _Count = None
+    gemini_total: _Count = None
+    cached_tokens: _Count = None
+    prompt_cache_hit_tokens: _Count = None
+    gemini_cached: _Count = None
+    cache_read_input_tokens: _Count = None
+    cache_creation_input_tokens: _Count = None
+    prompt_tokens_details: Any = None
+    input_tokens_details: Any = None
+    iterations: Any = None
+
+
 def read_usage(counts: Any) -> Usage | None:
-    """The tokens in a usage object of any provider. None if it has no counts."""
-    if type(counts) is not dict:
+    """The tokens in a usage object of any provider. None if it has no counts, or bad ones."""
+    try:
+        named = msgspec.convert(counts, _Counts)
+    except msgspec.ValidationError:
         return None
-    own = _read_counts(counts)
-    if type(counts.get("iterations")) is not list:
+    own = _usage_in(named)
+    if type(named.iterations) is not list:
         return own
     # Anthropic leaves some steps of a turn, such as compaction, out of its top-level counts.
-    steps = [_read_counts(step) for step in counts["iterations"] if type(step) is dict]
+    steps = [
+        read_usage(step | {"iterations": None}) for step in named.iterations if type(step) is dict
+    ]
     summed = Usage._make([*(sum(step[at] for step in steps if step) for at in range(4)), False])
     return summed if own is None or summed.limited_tokens > own.limited_tokens else own
 
 
-def _read_counts(counts: dict[str, Any]) -> Usage | None:
-    prompt, output, total = _count(counts, _INPUT), _count(counts, _OUTPUT), _count(counts, _TOTAL)
-    if prompt is None and output is None and total is None:
-        return None
-    input_tokens, exempt = prompt or 0, 0
-    details = counts.get("prompt_tokens_details") or counts.get("input_tokens_details")
-    cached = _count(details if type(details) is dict else counts, _CACHED) or 0
-    if "cache_read_input_tokens" in counts or "cache_creation_input_tokens" in counts:
-        read = _count(counts, ("cache_read_input_tokens",)) or 0
-        cached = read or cached
-        if "prompt_tokens" not in counts:
-            # Anthropic counts what it read from its cache, and wrote to it, apart from the input.
-            input_tokens += read + (_count(counts, ("cache_creation_input_tokens",)) or 0)
-            exempt = read
+def _usage_in(n: _Counts) -> Usage | None:
+    prompt = n.prompt_tokens or n.input_tokens or n.prompt_eval_count or n.gemini_input or 0
+    output = n.completion_tokens or n.output_tokens or n.eval_count or n.gemini_output or 0
+    read, cached = n.cache_read_input_tokens or 0, n.cached_tokens or n.prompt_cache_hit_tokens
+    if type(details := n.prompt_tokens_details or n.input_tokens_details) is dict:
+        cached = (
+            details.get("cached_tokens") if type(details.get("cached_tokens")) is int else cached
+        )
+    exempt = 0.0
+    if n.prompt_tokens is None:
+        # Anthropic counts what it read from its cache, and wrote to it, apart from the input.
+        prompt, exempt = prompt + read + (n.cache_creation_input_tokens or 0), read
     # A total above its parts holds hidden reasoning, or else an input that was not itemised.
-    rest = max(0, (total or 0) - input_tokens - (output or 0))
-    if not prompt or (output is None and "thoughtsTokenCount" not in counts):
-        input_tokens, rest = input_tokens + rest, 0
-    return Usage(input_tokens, (output or 0) + rest, min(cached, input_tokens), exempt)
-
-
-def _count(counts: dict[str, Any], names: Sequence[str]) -> int | None:
-    for name in names:
-        value = counts.get(name)
-        if (type(value) is int or type(value) is float) and value >= 0:
-            return int(min(value, _MAX_COUNT))
-    return None
+    if (rest := (n.total_tokens or n.gemini_total or 0) - prompt - output) > 0:
+        is_output = prompt and (output or n.gemini_thoughts)
+        prompt, output = (prompt, output + rest) if is_output else (prompt + rest, output)
+    if not (prompt or output):
+        return Usage() if 0 in msgspec.structs.astuple(n) else None
+    if not prompt + output < _MAX_COUNT:
+        return Usage(_MAX_COUNT)
+    cached = read or cached or n.gemini_cached
+    return Usage(
+        int(prompt), int(output), int(max(0, min(cached, prompt))) if cached else 0, int(exempt)
+    )

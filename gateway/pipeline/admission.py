@@ -36,10 +36,10 @@ class AdmissionControl:
             raise GatewayError(Code.queue_full)
 
     def enter(self, tenant: TenantPolicy) -> None:
-        self.depth.setdefault(tenant.name, [0, 0, 0])[tenant.flow.priority] += 1
+        self.depth.setdefault(tenant.name, [0, 0, 0])[tenant.priority] += 1
 
     def leave(self, tenant: TenantPolicy) -> None:
         waiting = self.depth[tenant.name]
-        waiting[tenant.flow.priority] -= 1
+        waiting[tenant.priority] -= 1
         if not any(waiting):
             del self.depth[tenant.name]

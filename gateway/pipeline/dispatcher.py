@@ -7,9 +7,9 @@ response to its waiter, here or at another replica.
 import asyncio
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from copy import copy
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import structlog
@@ -91,22 +91,20 @@ class Dispatcher:
 
     # What requests and runners wait for.
 
-    async def batch(
+    def batch(
         self, request: Request, group: MergeableGroup, batchable: BatchInput
-    ) -> Response:
+    ) -> Awaitable[Response]:
         """Queues a request for a batch. Raises GatewayError if its tenant's queue is full."""
         self._admission.admit(request.head.tenant)
-        items, tokens, timeout_ms = len(batchable.items), batchable.tokens, request.queue_timeout_ms
+        timeout_ms = request.head.tenant.queue_timeout_ms
         oversized = not group.fits(batchable)
         stays_here, now = oversized or batchable.stream, now_ms()
         waiter = BatchWaiter(
-            *(
-                oversized_group(group) if oversized else group,
-                _flow_of(request),
-                items,
-                tokens,
-                now,
-            ),
+            oversized_group(group) if oversized else group,
+            _flow_of(request),
+            len(batchable.items),
+            batchable.tokens,
+            now,
             timeout_ms=timeout_ms,
             deadline_ms=now + timeout_ms,
             future=self._loop.create_future(),
@@ -118,20 +116,18 @@ class Dispatcher:
             waiter.payload = pack_request(request)
         # Waiting for a batch must not use up the time that it has to wait for capacity.
         is_hurried = timeout_ms < self.upstream.max_wait_ms + _SPARE_MS
-        waiter.urgent = is_hurried or not waiter.flow.priority
-        response = await self._wait(waiter)
-        assert isinstance(response, Response)
-        return response
+        waiter.urgent = is_hurried or not request.head.tenant.priority
+        return cast("Awaitable[Response]", self._wait(waiter))
 
-    async def permit(self, request: Request) -> Permit | None:
-        """For a call of this request alone; None if no limit applies. The caller must close it.
+    def is_limited(self, request: Request) -> bool:
+        """Whether a call of this request alone needs a permit."""
+        tenant, api = request.head.tenant, request.head.route.api
+        has_quota = tenant.flow.request_ms or tenant.flow.token_ms
+        return api.runs_model and bool(has_quota or any(self.sender.limits))
 
-        Raises GatewayError.
-        """
+    async def permit(self, request: Request) -> Permit:
+        """For a call of this request alone. The caller must close it. Raises GatewayError."""
         flow, timeout_ms = request.flow, request.queue_timeout_ms
-        is_limited = any(self.sender.limits) or flow.request_ms or flow.token_ms
-        if not (is_limited and request.head.route.api.runs_model):
-            return None
         self._admission.admit(request.head.tenant)
         tokens, now = request.estimate().limited_tokens, now_ms()
         waiter = RequestWaiter(

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 from typing import Any
+
+from msgspec.structs import replace
 
 from gateway.batching.base import BatchInput, SplitError
 from gateway.batching.lists import ListBatcher, ListResponse
@@ -32,11 +33,10 @@ def is_over_cap(
 ) -> bool:
     """Whether the upstream would refuse this list for its size."""
     items, learned = len(batchable.items), group.learned
+    if items == 1:
+        return False
     # Before any response has been seen, the estimate can be several times too high.
-    if (
-        items == 1
-        or (items * learned.row_bytes or batchable.reply_bytes // 4) > _MAX_ASSEMBLED_BYTES
-    ):
+    if (items * learned.row_bytes or batchable.reply_bytes // 4) > _MAX_ASSEMBLED_BYTES:
         return False
     return (
         items > (profile.max_items or items)

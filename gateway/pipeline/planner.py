@@ -1,10 +1,11 @@
 """The planner chooses how a request reaches one upstream: from the cache, merged, or alone."""
 
-import os
-from dataclasses import replace
+import random
+from collections.abc import Awaitable
 from functools import partial
 
 import structlog
+from msgspec.structs import replace
 
 from gateway.batching import cacheable
 from gateway.batching.base import Batcher, BatchInput, Json
@@ -64,31 +65,32 @@ class Planner:
             self.groups = BatchGroups(upstream, self._settings, self._diagnostics)
             self.dispatcher.reconfigure(upstream)
 
-    async def answer(self, request: Request, target: Target) -> Response:
-        """Raises GatewayError."""
+    def answer(self, request: Request, target: Target) -> Awaitable[Response]:
+        """Raises GatewayError. Methods that only choose are not coroutines, which saves frames."""
         api, fields = target.api, request.fields
         if request.head.batching.direct:
-            return await self.pass_through(request, target, Reason.ASKED)
+            return self.pass_through(request, target, Reason.ASKED)
         if fields is None or not (api.native or api.composite):
-            return await self.pass_through(request, target, Reason.UNBATCHABLE)
+            return self.pass_through(request, target, Reason.UNBATCHABLE)
         # Lists are cached item by item, further on.
         if (
             self.cache
             and not isinstance(api.native, ListBatcher)
             and cacheable.is_cacheable(fields)
         ):
-            return await self._answer_with(self.cache, request, target, fields)
-        return await self._merge(request, target, fields)
+            return self._answer_with(self.cache, request, target, fields)
+        return self._merge(request, target, fields)
 
     async def pass_through(self, request: Request, target: Target, reason: Reason) -> Response:
         """A call of one, in the caller's own task. Raises GatewayError."""
-        began_ms, dispatcher = now_ms(), self.dispatcher
-        permit = await dispatcher.permit(request)
-        sent_ms, result = now_ms(), None
+        dispatcher, permit, result = self.dispatcher, None, None
+        began_ms = sent_ms = now_ms()
+        if dispatcher.is_limited(request):
+            permit, sent_ms = await dispatcher.permit(request), now_ms()
         # A limit is kept only if the usage in the response can be read.
         must_read = permit or request.buffered
         headers = offering_readable_encodings(request.noise) if must_read else request.noise
-        batch_id = permit.id if permit else os.urandom(8).hex()
+        batch_id = permit.id if permit else random.randbytes(8).hex()
         body = request.upload or request.raw or None
         call = Call(batch_id, target, request.model, [request], headers, body)
         call.relay = not request.buffered
@@ -139,26 +141,25 @@ class Planner:
             log.exception("recognition_failed")
         return None
 
-    async def _merge(self, request: Request, target: Target, fields: Json) -> Response:
+    def _merge(self, request: Request, target: Target, fields: Json) -> Awaitable[Response]:
         found = self._recognise(request, fields)
         if found is None:
-            return await self.pass_through(request, target, Reason.UNBATCHABLE)
+            return self.pass_through(request, target, Reason.UNBATCHABLE)
         if found[0].mode == "composite" and request.head.batching.composite == "auto":
-            return await self._merge_if_it_pays(request, target, *found)
-        return await self._queue(request, target, *found)
+            return self._merge_if_it_pays(request, target, *found)
+        return self._queue(request, target, *found)
 
-    async def _queue(
+    def _queue(
         self, request: Request, target: Target, batcher: Batcher, batchable: BatchInput
-    ) -> Response:
+    ) -> Awaitable[Response]:
         group = self.groups.find(request, target, batcher, batchable, now_ms())
         if group is None:
-            return await self.pass_through(request, target, Reason.UNBATCHABLE)
-        if isinstance(batcher, ListBatcher) and (
-            self.cache or is_over_cap(self.profile, group, batchable, len(request.body))
-        ):
+            return self.pass_through(request, target, Reason.UNBATCHABLE)
+        is_long = is_over_cap(self.profile, group, batchable, len(request.body))
+        if (self.cache or is_long) and isinstance(batcher, ListBatcher):
             listed = ListRequest(self.dispatcher, group, batcher)
-            return await listed.answer(request, batchable, self.cache)
-        return await self.dispatcher.batch(request, group, batchable)
+            return listed.answer(request, batchable, self.cache)
+        return self.dispatcher.batch(request, group, batchable)
 
     async def _merge_if_it_pays(
         self, request: Request, target: Target, batcher: Batcher, batchable: BatchInput

@@ -1,8 +1,10 @@
 """A request, as `submit` takes it."""
 
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import msgspec
 
 from gateway.apis.registry import Route
 from gateway.batching.base import Json
@@ -60,12 +62,11 @@ class RequestHead:
         return target
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct):
     head: RequestHead
     # The body as it came, and without its content encoding (b"" if that could not be removed).
-    raw: bytes = field(default=b"", repr=False)
-    body: bytes = field(default=b"", repr=False)
+    raw: bytes = b""
+    body: bytes = b""
     # Headers that differ from request to request. They go upstream only if it goes alone.
     noise: Sequence[Header] = ()
     # The `traceparent` of its span; "" with tracing off.
@@ -81,7 +82,7 @@ class Request:
     # It has already been counted against its tenant's request quota.
     counted: bool = False
     # `submit` sets these: the parsed body, and the name of the upstream that it went to last.
-    fields: Json | None = field(default=None, repr=False)
+    fields: Json | None = None
     upstream: str = "none"
     _estimate: Usage | None = None
 
@@ -107,4 +108,6 @@ class Request:
     def with_body(self, body: bytes) -> "Request":
         """A request that the gateway makes on this one's behalf."""
         noise = [header for header in self.noise if not header[0].lower().endswith("-encoding")]
-        return replace(self, noise=noise, raw=body, body=body, buffered=True, _estimate=None)
+        return msgspec.structs.replace(
+            self, noise=noise, raw=body, body=body, buffered=True, _estimate=None
+        )

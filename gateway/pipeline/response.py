@@ -1,9 +1,10 @@
 """A response, as `submit` returns it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Protocol
+
+import msgspec
 
 from gateway.batching.usage import Usage
 from gateway.errors import Code, GatewayError
@@ -55,11 +56,10 @@ class Stream(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(slots=True)
-class Response:
+class Response(msgspec.Struct):
     status: int
     headers: Sequence[Header] = ()
-    body: bytes = field(default=b"", repr=False)
+    body: bytes = b""
     stream: Stream | None = None
     # In place of a body: it is written in the shape of the caller's API.
     error: GatewayError | None = None

@@ -68,15 +68,16 @@ class History:
     in_flight: int = 0
     successes: int = 0
     merged_failures: int = 0
-    # By tenant.
+    # Calls of one that failed: those with a 5xx, and all of them by tenant.
+    lone_server_errors: int = 0
     lone_failures: Counter[str] = field(default_factory=Counter)
 
     def add(self, members: Sequence[Member], failure: Failure | None) -> None:
         if failure is None:
             self.successes += 1
         elif len(members) == 1:
-            # A 429 is no evidence of an outage.
-            self.lone_failures[members[0].tenant] += failure.cause is not Cause.RATE_LIMITED
+            self.lone_failures[members[0].tenant] += 1
+            self.lone_server_errors += failure.response.status >= 500
         elif failure.cause is not Cause.OPTION:
             self.merged_failures += 1
 
@@ -128,7 +129,8 @@ def _is_cheap_to_bisect(history: History) -> bool:
 def _probe(failed: list[FailedCall[M]], history: History, step: Step[M]) -> None:
     """Send members alone, twice as many each round. If none succeeds, each has cost one call."""
     tried = history.lone_failures.total()
-    if tried >= OUTAGE_PROBES and all(call.failure.cause is Cause.OUTAGE for call in failed):
+    is_confirmed = history.lone_server_errors >= OUTAGE_PROBES
+    if is_confirmed and all(call.failure.cause is Cause.OUTAGE for call in failed):
         step.fail += failed
         return
     # Round robin over tenants, so that one tenant's bad inputs cannot pass for an outage.

@@ -6,11 +6,11 @@ A batch runs in a task of its own and belongs to no caller, so one hang-up canno
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from typing import Protocol
 
+import msgspec
 import structlog
 
 from gateway.batching.base import BatchInput
@@ -51,8 +51,7 @@ class MemberState(Enum):
     LEFT = auto()
 
 
-@dataclass(slots=True, eq=False)
-class Member:
+class Member(msgspec.Struct, eq=False):
     """A request's part in one batch. One that is requeued is a new member of its next batch."""
 
     entry: Entry

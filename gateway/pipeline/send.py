@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
+import msgspec
 import structlog
 
 from gateway.apis.usage import UsageReader
@@ -30,8 +30,7 @@ log = structlog.get_logger()
 _NO_SUCH_ROUTE = (404, 405, 501)
 
 
-@dataclass(slots=True)
-class Call:
+class Call(msgspec.Struct):
     """One HTTP request to an upstream. A request that passes through is a call of one."""
 
     batch_id: str
@@ -54,12 +53,11 @@ class Call:
     max_pause_ms: float = -1
 
 
-@dataclass(slots=True)
-class Result:
+class Result(msgspec.Struct):
     billing: Billing
     # The upstream's. The status is 0 if it sent none.
     status: int = 0
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = {}
     # For each request, its response or None. Empty if the call answered none of them.
     responses: Sequence[Response | None] = ()
     # Why the others have none.
@@ -88,8 +86,8 @@ async def send(endpoint: Endpoint, call: Call, traceparent: str = "") -> Result:
         headers = [each for each in headers if each[0].lower() != "traceparent"]
         headers.append(("traceparent", traceparent))
     # An upload cannot be read a second time.
-    idempotent = bool(target.api.native and target.api.native.idempotent)
-    idempotent = idempotent and isinstance(call.body, bytes)
+    native = target.api.native
+    idempotent = native is not None and native.idempotent and isinstance(call.body, bytes)
     try:
         source = await endpoint.client.send(
             target.method, url, headers, call.body, idempotent=idempotent

@@ -1,7 +1,8 @@
 """What surrounds every call: choosing its endpoint, then settling it and recording it."""
 
-from dataclasses import dataclass
 from functools import partial
+
+import msgspec
 
 from gateway.batching.composite.savings import tokens_saved
 from gateway.batching.usage import Usage
@@ -16,7 +17,7 @@ from gateway.pipeline.retry import Cause
 from gateway.pipeline.send import Call, Result, send
 from gateway.scheduling.adaptive.controller import Controller
 from gateway.scheduling.adaptive.latency import Sample
-from gateway.scheduling.model import Feedback, Pace, Permit
+from gateway.scheduling.model import NO_FEEDBACK, Feedback, Pace, Permit
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.records import CLIENT_CLOSED, CallEnd, CallStart, Peer
 from gateway.telemetry.traces import CallSpan
@@ -26,8 +27,7 @@ _CANCELLED = Result(Billing.UNKNOWN, CLIENT_CLOSED)
 _NO_READING = Reading()
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(msgspec.Struct):
     """A call, and the terms on which it is made."""
 
     call: Call
@@ -69,18 +69,17 @@ class Sender:
             call.mode,
             size,
         )
-        span = self._recorder.call_started(start, (each.traceparent for each in call.requests))
+        span = self._recorder.call_started(start, [each.traceparent for each in call.requests])
         self.in_flight += 1
         try:
             result = await send(self.endpoint, call, span.traceparent if span else "")
             return result
         finally:
-            end = partial(self._end, attempt, result, start, span, began_ms)
             if result.relay:
                 call.body = None
-                result.relay.on_close(end)
+                result.relay.on_close(partial(self._end, attempt, result, start, span, began_ms))
             else:
-                end()
+                self._end(attempt, result, start, span, began_ms)
 
     def _end(
         self,
@@ -99,8 +98,11 @@ class Sender:
             usages = _usages(call, result, billing)
             feedback = self._feedback(attempt, result, took_ms)
             self._ledger.settle(permit, call.requests, billing, usages, feedback)
-        reported = [each for each in usages if not each.estimated]
-        input_tokens = sum(each.input_tokens for each in reported) if reported else None
+        input_tokens, output_tokens = None, 0
+        for usage in usages:
+            if not usage.estimated:
+                input_tokens = (input_tokens or 0) + usage.input_tokens
+                output_tokens += usage.output_tokens
         error = result.failure and result.failure.response.error
         # A redacted error stands for the upstream's own, whose status the result has.
         error = error if not result.headers else None
@@ -109,7 +111,7 @@ class Sender:
             error.code.name if error else "",
             took_ms,
             input_tokens,
-            sum(each.output_tokens for each in reported),
+            output_tokens,
             *_savings(call, result, usages),
         )
         self._recorder.call_ended(start, end, span)
@@ -119,7 +121,7 @@ class Sender:
         call, permit, failure = attempt.call, attempt.permit, result.failure
         pace: Pace | None = None
         if not (permit and call.inputs):
-            return Feedback()
+            return NO_FEEDBACK
         if result.accepted:
             pace = reported_pace(result.headers, self.limits)
         elif failure and failure.cause is Cause.RATE_LIMITED:

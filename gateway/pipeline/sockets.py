@@ -2,10 +2,10 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import aiohttp
+from msgspec.structs import replace
 
 from gateway.apis.base import event_type
 from gateway.batching.base import parse_body
@@ -97,7 +97,9 @@ class MeteredSocket:
         model = (request.fields or {}).get("model")
         request.model = model if type(model) is str else request.model
         request.drop_body()
-        queue.append(_Pending(request, await self._planner.dispatcher.permit(request)))
+        dispatcher = self._planner.dispatcher
+        permit = await dispatcher.permit(request) if dispatcher.is_limited(request) else None
+        queue.append(_Pending(request, permit))
         self._trim(queue)
 
     def _trim(self, queue: deque[_Pending]) -> None:

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import NamedTuple
 
+import msgspec
 import orjson
 
 from gateway.apis.base import Api
@@ -16,7 +16,7 @@ from gateway.upstream.endpoint import BaseUrl
 from gateway.upstream.headers import Header, may_name_payer
 
 
-class Digest(NamedTuple):
+class Digest(msgspec.Struct):
     key: str
     # Encrypts what goes through Redis under that key.
     secret: bytes

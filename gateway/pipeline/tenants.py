@@ -13,6 +13,7 @@ class TenantPolicy:
     """For one tenant's requests of one priority."""
 
     name: str
+    priority: Priority
     flow: Flow
     queue_timeout_ms: float
     max_queued: int
@@ -45,6 +46,7 @@ def tenant_policy(
     ceiling_ms = settings.queue_timeout_ms
     return TenantPolicy(
         name,
+        priority,
         Flow(flow_id, entry.weight, *quotas),
         ceiling_ms if queue_timeout_ms is None else min(queue_timeout_ms, ceiling_ms),
         entry.max_queued or settings.max_queued_per_tenant,

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from gateway.batching.base import BatchInput
@@ -22,14 +21,13 @@ class State(Enum):
     FINISHED = auto()
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Waiter(Entry):
+class Waiter(Entry, kw_only=True):
     """Waits for a permit. A batch's retry is just this."""
 
     timeout_ms: float
     deadline_ms: float
     # A permit, or else the response that says why there is none.
-    future: "asyncio.Future[Permit | Response]" = field(repr=False)
+    future: "asyncio.Future[Permit | Response]"
     state: State = State.DISPATCHED
     # How often the scheduler has lost it.
     losses: int = 0
@@ -43,15 +41,13 @@ class Waiter(Entry):
         return True
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class RequestWaiter(Waiter):
+class RequestWaiter(Waiter, kw_only=True):
     """A request that waits for a permit of its own, and counts against its tenant's queue bound."""
 
     request: Request
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class BatchWaiter(RequestWaiter):
+class BatchWaiter(RequestWaiter, kw_only=True):
     """A request that waits to join a batch, and then for its response."""
 
     input: BatchInput

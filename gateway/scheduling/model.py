@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Protocol
 
+import msgspec
+
 # The share of a rate limit that is used: providers check short windows, and timing has jitter.
 PACE_MARGIN = 0.97
 
@@ -99,8 +101,7 @@ class BatchGroup:
     secret: bytes = b""
 
 
-@dataclass(slots=True, eq=False)
-class Entry:
+class Entry(msgspec.Struct, eq=False):
     """A request in the queue."""
 
     group: BatchGroup

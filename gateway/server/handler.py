@@ -55,7 +55,7 @@ class _Exchange:
         return RequestRecord(
             self.request.upstream if self.request else "none",
             tenant.name if tenant else "",
-            tenant.flow.priority if tenant else 0,
+            tenant.priority if tenant else 0,
             response.status,
             response.error.code.name if response.error else "",
             *(response.mode, response.reason or "", response.batch_id, response.batch_size),

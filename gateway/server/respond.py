@@ -7,7 +7,7 @@ import struct
 import orjson
 import structlog
 from aiohttp import web
-from multidict import CIMultiDict
+from multidict import istr
 
 from gateway.apis.registry import find_route
 from gateway.errors import GatewayError
@@ -15,24 +15,33 @@ from gateway.pipeline.response import Response, Stream
 
 log = structlog.get_logger()
 
+_MODE, _BATCH_SIZE, _REASON, _BATCH_ID, _QUEUE_MS = (
+    istr(f"X-Batchgate-{name}") for name in ("Mode", "Batch-Size", "Reason", "Batch-Id", "Queue-Ms")
+)
+
 
 def to_http(http: web.BaseRequest, response: Response) -> web.StreamResponse:
-    headers = CIMultiDict(response.headers)
+    outgoing: web.StreamResponse
+    if response.stream:
+        outgoing = web.StreamResponse(status=response.status, headers=response.headers)
+    else:
+        body = _error_body(http, response.error) if response.error else response.body
+        outgoing = web.Response(status=response.status, body=body, headers=response.headers)
+    headers = outgoing.headers
     # Set, not added: the upstream may be another gateway.
     if response.reason:
-        headers["X-Batchgate-Mode"] = str(response.mode)
-        headers["X-Batchgate-Batch-Size"] = str(response.batch_size)
-        headers["X-Batchgate-Reason"] = str(response.reason)
+        headers[_MODE] = str(response.mode)
+        headers[_BATCH_SIZE] = str(response.batch_size)
+        headers[_REASON] = str(response.reason)
     if response.batch_id:
-        headers["X-Batchgate-Batch-Id"] = response.batch_id
-    headers["X-Batchgate-Queue-Ms"] = str(round(response.queue_ms))
-    if response.stream:
-        return web.StreamResponse(status=response.status, headers=headers)
-    body = response.body
-    if error := response.error:
-        shape = find_route(http.method, http.rel_url.raw_path).api.error_shape
-        body = orjson.dumps(shape(error.code, f"batchgate: {error}"))
-    return web.Response(status=response.status, body=body, headers=headers)
+        headers[_BATCH_ID] = response.batch_id
+    headers[_QUEUE_MS] = str(round(response.queue_ms))
+    return outgoing
+
+
+def _error_body(http: web.BaseRequest, error: GatewayError) -> bytes:
+    shape = find_route(http.method, http.rel_url.raw_path).api.error_shape
+    return orjson.dumps(shape(error.code, f"batchgate: {error}"))
 
 
 async def relay(

@@ -1,9 +1,10 @@
 """The recorder turns records and events into metrics, spans and debug logs."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import structlog
+from msgspec.structs import astuple
 
 from gateway.errors import Code
 from gateway.telemetry import metrics as names
@@ -65,7 +66,7 @@ class Recorder:
             log.debug("request", **facts, status=record.status, took_ms=round(record.took_ms, 1))
 
     def used(self, record: UsageRecord) -> None:
-        tenant, model, input_tokens, cached_tokens, output_tokens, estimated = record
+        tenant, model, input_tokens, cached_tokens, output_tokens, estimated = astuple(record)
         metrics, source = self.metrics, "estimated" if estimated else "reported"
         if input_tokens > cached_tokens:
             metrics.usage[tenant, model, "input", source].value += input_tokens - cached_tokens
@@ -78,7 +79,7 @@ class Recorder:
         if output_tokens and not estimated:
             metrics.tokens[tenant, "output"].value += output_tokens
 
-    def call_started(self, start: CallStart, traceparents: Iterable[str]) -> CallSpan | None:
+    def call_started(self, start: CallStart, traceparents: Sequence[str]) -> CallSpan | None:
         peer = start.peer
         self.metrics.in_flight[peer.upstream].value += 1
         if not self.tracer:
@@ -100,7 +101,7 @@ class Recorder:
             )
             attributes |= {names.OPERATION: start.operation, names.PROVIDER: provider}
             attributes |= {names.MODEL: model} if model else {}
-        return self.tracer.call(name, list(traceparents), attributes)
+        return self.tracer.call(name, traceparents, attributes)
 
     def call_ended(self, start: CallStart, end: CallEnd, span: CallSpan | None) -> None:
         metrics, (upstream, kind, host, port) = self.metrics, start.peer

@@ -1,12 +1,18 @@
-"""The flat records that telemetry takes. They hold no prompt and no credential."""
+"""The flat records that telemetry takes. They hold no prompt and no credential.
+
+Like other values that are made for every request, they are msgspec structs, which are several
+times quicker to make than dataclasses.
+"""
 
 from typing import NamedTuple
+
+from msgspec import Struct
 
 # The status, by nginx's custom, when the caller left before there was a response.
 CLIENT_CLOSED = 499
 
 
-class RequestRecord(NamedTuple):
+class RequestRecord(Struct):
     """A request that has ended."""
 
     upstream: str
@@ -24,7 +30,7 @@ class RequestRecord(NamedTuple):
     took_ms: float
 
 
-class UsageRecord(NamedTuple):
+class UsageRecord(Struct):
     """One request's part of one call."""
 
     tenant: str
@@ -45,7 +51,7 @@ class Peer(NamedTuple):
     port: int
 
 
-class CallStart(NamedTuple):
+class CallStart(Struct):
     peer: Peer
     method: str
     # "" for a route that the GenAI conventions do not name.
@@ -56,7 +62,7 @@ class CallStart(NamedTuple):
     size: int
 
 
-class CallEnd(NamedTuple):
+class CallEnd(Struct):
     status: int
     # The name of the gateway's own error code, if the upstream gave no whole response.
     error: str

@@ -205,11 +205,9 @@ class Client:
         if isinstance(body, bytes) and len(body) > _CHUNK_BYTES:
             headers, body = [*headers, ("Content-Length", str(len(body)))], _in_chunks(body)
         if body is None or isinstance(body, bytes):
-            return UpstreamResponse(
-                await session.request(
-                    method, url, headers=headers, data=body, allow_redirects=False
-                )
-            )
+            data = aiohttp.BytesPayload(body) if body else body
+            sent = session.request(method, url, headers=headers, data=data, allow_redirects=False)
+            return UpstreamResponse(await sent)
         # aiohttp starts its read timeout only after the body is sent, so an upstream that stops
         # reading would hold the call for ever.
         async with asyncio.timeout(None) as stall:

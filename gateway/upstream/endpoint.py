@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from yarl import URL
@@ -20,12 +21,13 @@ class BaseUrl:
         self._parts = urlsplit(url)
         self._prefix = self._parts.path.rstrip("/")
         self._has_version = bool(_VERSION_SEGMENT.search(self._prefix))
+        self.join = lru_cache(maxsize=16)(self._join)
 
     def relative(self, target: str) -> str:
         """A request's path and query, less a version that this URL already has."""
         return target[3:] if self._has_version and _LEADING_V1.match(target) else target
 
-    def join(self, target: str) -> URL:
+    def _join(self, target: str) -> URL:
         """The host is always this URL's, whatever the request says."""
         parts, (path, _, query) = self._parts, self.relative(target).partition("?")
         return URL.build(

@@ -30,7 +30,7 @@ def refusal_of(flags=None, **variables):
 
 def test_reference_page_lists_the_settings_as_they_are():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    assert reference_table() in page, "paste in gateway.settings.reference_table()"
+    assert reference_table() in page, "paste in gateway.config.settings.reference_table()"
 
 
 def test_flag_wins_and_empty_means_unset():

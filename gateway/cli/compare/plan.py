@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from gateway.apis.registry import Route, find_route
 from gateway.batching.base import Batcher, BatchInput, MergedCall
 from gateway.cli.compare.samples import InputError, Sample, route_of
@@ -74,7 +76,9 @@ def make_plan(
         if batcher is None or mode not in (None, batcher.mode):
             continue
         recognised = enumerate(batcher.recognise(sample.body, profile) for sample in samples)
-        if inputs := {place: replace(each, short=True) for place, each in recognised if each}:
+        if inputs := {
+            place: structs.replace(each, short=True) for place, each in recognised if each
+        }:
             break
     else:
         kind = f"as {mode} " if mode else ""
