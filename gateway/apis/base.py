@@ -32,18 +32,30 @@ class SocketEvents(NamedTuple):
     error_ends_response: bool = False
 
 
-class _Event(msgspec.Struct):
+class _ErrorDetail(msgspec.Struct):
+    event_id: Any = None
+
+
+class SocketEvent(msgspec.Struct):
+    """What the gateway reads of a WebSocket message."""
+
     type: str = ""
+    event_id: Any = None
+    error: _ErrorDetail | str | None = None
+
+    def answers(self, event_id: Any) -> bool:
+        """Whether this error may be about the client's event with that id."""
+        return not isinstance(self.error, _ErrorDetail) or self.error.event_id in (None, event_id)
 
 
-_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_event = msgspec.json.Decoder(SocketEvent).decode
 
 
-def event_type(message: str) -> str:
+def read_event(message: str) -> SocketEvent:
     try:
-        return _decode_event(message).type
+        return _decode_event(message)
     except (ValueError, RecursionError):
-        return ""
+        return SocketEvent()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

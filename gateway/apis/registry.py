@@ -76,8 +76,9 @@ def find_route(method: str, raw_path: str) -> Route:
     ]
     deployment = _DEPLOYMENT.search(path)
     model = deployment[1] if deployment else ""
+    is_exempt = not any(api.runs_model for api in certain)
     for found, api in usable:
-        if api.runs_model or api in certain:
+        if api.runs_model or (is_exempt and api in certain):
             model = found.groupdict().get("model", model)
             return Route(api, model, any(each.open_to_tenants for each in certain))
     error_shape = matches[0][1].error_shape if matches else UNKNOWN.error_shape

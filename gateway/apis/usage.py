@@ -58,8 +58,10 @@ class UsageFormat:
             for each in raw_json.ARRAY.decode(document) if is_list else (document,):
                 top = raw_json.OBJECT.decode(each)
                 for path in self.paths:
-                    if path[0] in top:
-                        counts |= _named(path, _value_at(top, path))
+                    if path[0] in top and (value := _value_at(top, path)) is not None:
+                        counts = _updated(
+                            counts, value if type(value) is dict else {path[-1]: value}
+                        )
         except _UNREADABLE:
             pass
         return counts
@@ -96,10 +98,11 @@ def _value_at(top: raw_json.Fields, path: FieldPath) -> Any:
     return None if raw is None else raw_json.VALUE.decode(raw)
 
 
-def _named(path: FieldPath, value: Any) -> Json:
-    """Without nulls, which in a stream's later events do not take back an earlier count."""
-    counts = value if type(value) is dict else {path[-1]: value}
-    return {name: count for name, count in counts.items() if count is not None}
+def _updated(counts: Json, later: Json) -> Json:
+    """A null in a stream's later event does not take back an earlier count."""
+    if not counts:
+        return later
+    return counts | {name: count for name, count in later.items() if count is not None}
 
 
 class UsageReader:
@@ -183,7 +186,7 @@ class UsageReader:
         # The ends also serve when the middle is not strict JSON, as with a logprob of -Infinity.
         if start or not (counts or (self._is_stream and b"Infinity" not in text)):
             counts = self._format.counts_at_ends(opening, text)
-        self._counts |= counts
+        self._counts = _updated(self._counts, counts)
 
     def _measure_text(self, text: bytes) -> None:
         if self._format.text:

@@ -23,7 +23,7 @@ REFUSED_TOKENS = 64
 Payer = Request | RemoteRequest
 
 
-class Billing(Enum):
+class CallOutcome(Enum):
     """What the upstream did with a call, as far as its cost goes."""
 
     PROCESSED = auto()
@@ -34,7 +34,7 @@ class Billing(Enum):
     UNKNOWN = auto()
 
 
-class Reading(NamedTuple):
+class ObservedUsage(NamedTuple):
     """What one request's part of a response showed of its usage."""
 
     reported: Usage | None = None
@@ -44,42 +44,55 @@ class Reading(NamedTuple):
     complete: bool = True
 
 
-def usage_of(reading: Reading, estimate: Usage) -> Usage:
-    reported, seen = reading.reported, reading.output_tokens
+def usage_of(observed: ObservedUsage, estimate: Usage) -> Usage:
+    reported, seen = observed.reported, observed.output_tokens
     if reported is None:
         return estimate if seen is None else estimate._replace(output_tokens=seen)
-    if not reading.complete and seen and seen > reported.output_tokens:
+    if not observed.complete and seen and seen > reported.output_tokens:
         return reported._replace(output_tokens=seen, estimated=True)
     return reported
 
 
 def usages_of(
-    readings: Sequence[Reading], estimates: Sequence[Usage], total: Usage | None
+    observations: Sequence[ObservedUsage], estimates: Sequence[Usage], total: Usage | None
 ) -> list[Usage]:
     """Each request's usage. A `total` for the whole call is divided in proportion to them."""
-    if total and not all(each.reported for each in readings):
+    if total and not all(each.reported for each in observations):
         # Real counts and estimates are not on one scale, so they cannot be weights together.
-        readings = [each._replace(reported=None) for each in readings]
-    own = [usage_of(*pair) for pair in zip(readings, estimates, strict=True)]
+        observations = [each._replace(reported=None) for each in observations]
+    own = [usage_of(*pair) for pair in zip(observations, estimates, strict=True)]
     return divide(total, own) if total else own
 
 
-def cost(billing: Billing, usage: Usage) -> int:
+def cost(outcome: CallOutcome, usage: Usage) -> int:
     """The tokens that a call costs one request. Unless it was processed, `usage` is an estimate."""
-    if billing is Billing.RATE_LIMITED:
+    if outcome is CallOutcome.RATE_LIMITED:
         return 0
     tokens = usage.limited_tokens
-    return min(tokens, REFUSED_TOKENS) if billing is Billing.REFUSED else tokens
+    return min(tokens, REFUSED_TOKENS) if outcome is CallOutcome.REFUSED else tokens
+
+
+def _derived_flow(purpose: str, flow: Flow, token_ms: float = 0) -> Flow:
+    tenant = hashlib.blake2b(purpose.encode(), digest_size=8).hexdigest()
+    return Flow(f"{flow.priority}{tenant}", flow.weight, 0, token_ms)
 
 
 def follow_up_flow(flow: Flow) -> Flow:
-    """Where more work queues for a request that has already passed its tenant's quotas.
+    """Where a request queues again once it has counted against its tenant's `rpm`.
 
-    This flow has no quota, so a retry neither counts as a request nor waits for one tenant's
-    quota while it holds another's request. Its tokens are debited to their tenants afterwards.
+    It still keeps to the pace of the tenant's `tpm`, and the tenant is debited afterwards.
     """
-    twin = hashlib.blake2b(f"follow-up {flow.tenant}".encode(), digest_size=8).hexdigest()
-    return Flow(f"{flow.priority}{twin}", flow.weight)
+    return _derived_flow(f"follow-up {flow.tenant}", flow, flow.token_ms)
+
+
+def retry_flow(flows: Sequence[Flow]) -> Flow:
+    """Where a retry for these flows' requests queues. Each tenant is debited afterwards.
+
+    It has no quota, so that one tenant's quota cannot hold up another's request.
+    """
+    first = min(flows, key=lambda flow: flow.priority)
+    is_shared = any(flow.tenant != first.tenant for flow in flows)
+    return _derived_flow("retry" if is_shared else f"retry {first.tenant}", first)
 
 
 def allocate(
@@ -92,8 +105,8 @@ def allocate(
         if flow.id in used:
             used[flow.id] += tokens
             continue
-        twin = follow_up_flow(flow).id
-        used[twin if twin in used else queued[0].id] += tokens
+        follow_up = follow_up_flow(flow).id
+        used[follow_up if follow_up in used else queued[0].id] += tokens
         debits[flow] = debits.get(flow, 0) + tokens
     return used, [Debit(*pair) for pair in debits.items()]
 
@@ -104,30 +117,26 @@ class Ledger:
     def __init__(self, scheduler: Scheduler, recorder: Recorder) -> None:
         self._scheduler, self._recorder = scheduler, recorder
 
-    def settle(
+    def release(
         self,
-        permit: Permit | None,
+        permit: Permit,
         payers: Sequence[Payer],
-        billing: Billing,
-        usages: Sequence[Usage],
+        costs: Sequence[int],
         feedback: Feedback = NO_FEEDBACK,
     ) -> None:
-        """Releases the permit, if the call needed one, and records what each payer used."""
-        if permit:
-            costs = [cost(billing, usage) for usage in usages]
-            queued = [entry.flow for entry in permit.members]
-            used, debits = allocate(queued, [payer.flow for payer in payers], costs)
-            self._scheduler.release(permit, feedback._replace(used=used, debits=debits))
-        if billing is Billing.PROCESSED:
-            for payer, usage in zip(payers, usages, strict=True):
-                self.record(payer, usage)
+        """Frees the permit's slot, and settles its estimate on what the call cost each payer."""
+        queued = [entry.flow for entry in permit.members]
+        used, debits = allocate(queued, [payer.flow for payer in payers], costs)
+        self._scheduler.release(permit, feedback._replace(used=used, debits=debits))
 
     def record(self, payer: Payer, usage: Usage) -> None:
+        """Counts what a processed call used, whether or not it needed a permit."""
         if isinstance(payer, RemoteRequest):
             # Only its origin knows its tenant's name.
             payer.usages.append(usage)
             return
-        counts = usage.input_tokens, usage.cached_tokens, usage.output_tokens
+        input_tokens, output_tokens, cached_tokens, _, estimated = usage
+        tenant, model = payer.head.tenant.name, payer.model
         self._recorder.used(
-            UsageRecord(payer.head.tenant.name, payer.model, *counts, usage.estimated)
+            UsageRecord(tenant, model, input_tokens, cached_tokens, output_tokens, estimated)
         )

@@ -20,7 +20,7 @@ from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.config.settings import Settings
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.accounting import Ledger, follow_up_flow
+from gateway.pipeline.accounting import Ledger, follow_up_flow, retry_flow
 from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.groups import MergeableGroup, oversized_group, permit_group
 from gateway.pipeline.pacing import limits_of
@@ -141,7 +141,7 @@ class Dispatcher:
 
     async def retry_permit(self, group: MergeableGroup, members: Sequence[Member]) -> Permit:
         """Raises GatewayError."""
-        flow = follow_up_flow(min((m.request.flow for m in members), key=lambda f: f.priority))
+        flow = retry_flow([member.request.flow for member in members])
         tokens = group.rules.base_tokens + sum(member.input.tokens for member in members)
         timeout_ms, now = max(member.request.queue_timeout_ms for member in members), now_ms()
         waiter = Waiter(
@@ -224,7 +224,7 @@ class Dispatcher:
             remember(self._rate_limits, waiter.group.rules.scope, latest)
             can_wait = may_requeue(pause_ms, waiter.deadline_ms - now, waiter.requeues)
             if can_wait and not waiter.future.done():
-                waiter.requeues, waiter.request.counted = waiter.requeues + 1, True
+                waiter.requeues, waiter.request.rpm_charged = waiter.requeues + 1, True
                 waiter.flow = _flow_of(waiter.request)
                 self._enqueue(waiter)
                 return
@@ -321,7 +321,7 @@ class Dispatcher:
 def _flow_of(request: Request) -> Flow:
     """A request counts once against its tenant's `rpm`, however often it queues."""
     flow = request.flow
-    return follow_up_flow(flow) if request.counted and flow.request_ms else flow
+    return follow_up_flow(flow) if request.rpm_charged and flow.request_ms else flow
 
 
 def _quota_error(wait: QuotaWait) -> GatewayError:

@@ -80,7 +80,7 @@ class LearnedLimits:
         self.minimal = True
         self._learned(now_ms)
 
-    def weigh(self, evidence: Evidence, now_ms: float) -> None:
+    def update_from(self, evidence: Evidence, now_ms: float) -> None:
         """Only for a batch whose every member was answered well in the end.
 
         Then no input was bad. Size is to blame if all that was refused was larger than all that

@@ -51,7 +51,7 @@ class ListRequest:
     def __init__(self, dispatcher: Dispatcher, group: MergeableGroup, batcher: ListBatcher) -> None:
         self._dispatcher, self._group, self._batcher = dispatcher, group, batcher
         # Only its first part counts as a request against its tenant's quota.
-        self._counted = False
+        self._rpm_charged = False
 
     async def answer(
         self, request: Request, batchable: BatchInput, cache: Cache | None
@@ -120,7 +120,7 @@ class ListRequest:
         return await self._fetch_whole(request, batchable)
 
     async def _fetch_whole(self, request: Request, batchable: BatchInput) -> _Fetched:
-        request.counted, self._counted = self._counted, True
+        request.rpm_charged, self._rpm_charged = self._rpm_charged, True
         response = await self._dispatcher.batch(request, self._group, batchable)
         if response.status != 200 or not request.buffered:
             return response, None
@@ -143,8 +143,8 @@ class ListRequest:
         ranges, responses, parts, held_bytes = self._ranges(batchable.sizes), [], [], 0
         while ranges:
             at_once = min(_PIECES_AT_ONCE, request.head.tenant.max_queued)
-            # The other pieces skip the tenant's quota, so they must not go before the first has.
-            at_once = 1 if request.flow.request_ms and not self._counted else at_once
+            # The other pieces skip the tenant's `rpm`, so they must not go before the first has.
+            at_once = 1 if request.flow.request_ms and not self._rpm_charged else at_once
             now, ranges = ranges[:at_once], ranges[at_once:]
             pieces = [self._fetch_whole(*self._piece(request, batchable, each)) for each in now]
             for fetched in await asyncio.gather(*pieces, return_exceptions=True):
@@ -163,7 +163,7 @@ class ListRequest:
         whole = ListResponse(parts[0].head, [row for part in parts for row in part.rows], counts)
         response = self._rebuilt(responses[0], whole, whole.rows)
         response.headers = [self._summed(header, responses) for header in response.headers]
-        response.reason, response.usage = Reason.CUT, self._batcher.usage_in(counts)
+        response.reason = Reason.CUT
         return response, whole
 
     def _summed(self, header: Header, responses: Sequence[Response]) -> Header:

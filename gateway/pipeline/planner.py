@@ -23,7 +23,6 @@ from gateway.pipeline.list_splitting import ListRequest, is_over_cap
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
 from gateway.pipeline.send import Call
-from gateway.pipeline.sender import Attempt
 from gateway.pipeline.streams import ObservedStream
 from gateway.pipeline.target import Target
 from gateway.telemetry.recorder import Recorder
@@ -49,14 +48,16 @@ class Planner:
             max_bytes = int(settings.cache_mb * MB)
             self.cache = Cache(settings.cache_ttl_s, max_bytes, self.dispatcher.redis, recorder)
         # Requests and WebSockets that are using this upstream.
-        self.users = 0
+        self.open_requests = 0
         self._settings, self._diagnostics = settings, diagnostics
         self._composite_policy = CompositePolicy()
 
     @property
     def is_busy(self) -> bool:
         # A batch may hold nothing but other replicas' requests.
-        return bool(self.users or self.dispatcher.batches or self.dispatcher.sender.in_flight)
+        return bool(
+            self.open_requests or self.dispatcher.batches or self.dispatcher.sender.in_flight
+        )
 
     def reconfigure(self, upstream: Upstream) -> None:
         """For a change that leaves its URL and kind as they are."""
@@ -93,9 +94,9 @@ class Planner:
         batch_id = permit.id if permit else random.randbytes(8).hex()
         body = request.upload or request.raw or None
         call = Call(batch_id, target, request.model, [request], headers, body)
-        call.relay = not request.buffered
+        call.permit, call.relay = permit, not request.buffered
         try:
-            result = await dispatcher.sender.send(Attempt(call, permit))
+            result = await dispatcher.sender.send(call)
         finally:
             if permit and result and result.relay:
                 result.relay.on_close(partial(dispatcher.scheduler.close, permit))

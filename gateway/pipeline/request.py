@@ -80,7 +80,7 @@ class Request(msgspec.Struct):
     # Its response must come whole, and not as a stream.
     buffered: bool = False
     # It has already been counted against its tenant's request quota.
-    counted: bool = False
+    rpm_charged: bool = False
     # `submit` sets these: the parsed body, and the name of the upstream that it went to last.
     fields: Json | None = None
     upstream: str = "none"

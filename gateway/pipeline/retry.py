@@ -45,12 +45,12 @@ class Failure(NamedTuple):
     pause_ms: float = 0
 
 
-class Member(Protocol):
+class HasTenant(Protocol):
     @property
     def tenant(self) -> str: ...
 
 
-M = TypeVar("M", bound=Member)
+M = TypeVar("M", bound=HasTenant)
 
 
 class FailedCall(NamedTuple, Generic[M]):
@@ -72,7 +72,7 @@ class History:
     lone_server_errors: int = 0
     lone_failures: Counter[str] = field(default_factory=Counter)
 
-    def add(self, members: Sequence[Member], failure: Failure | None) -> None:
+    def add(self, members: Sequence[HasTenant], failure: Failure | None) -> None:
         if failure is None:
             self.successes += 1
         elif len(members) == 1:

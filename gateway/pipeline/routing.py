@@ -16,7 +16,7 @@ class Router:
             for pattern in upstream.models
         ]
 
-    def route(self, request: Request) -> str:
+    def pick_upstream(self, request: Request) -> str:
         """Sets the request's model, and returns its upstream's name. Raises GatewayError."""
         in_body = request.model or self._model_in_body(request)
         in_path = request.head.route.model

@@ -23,7 +23,7 @@ from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
 from gateway.pipeline.retry import Cause, FailedCall, Failure, History, next_step
 from gateway.pipeline.send import Call, Result
-from gateway.pipeline.sender import Attempt, Sender
+from gateway.pipeline.sender import Sender
 from gateway.pipeline.streams import Pipe
 from gateway.scheduling.adaptive.latency import Sample
 from gateway.scheduling.model import Entry, Permit, Scheduler
@@ -133,7 +133,7 @@ class BatchRunner:
             await self._retry(failed)
         # Only if every member was answered well in the end is it certain that no input was bad.
         if 1 < len(members) == self._successes:
-            self._group.learned.weigh(self._evidence, now_ms())
+            self._group.learned.update_from(self._evidence, now_ms())
 
     async def _retry(self, first: FailedCall[Member]) -> None:
         """Carries out the retry policy's steps until no member is waiting."""
@@ -181,9 +181,9 @@ class BatchRunner:
         group, minimal = self._group, self._minimal
         tuned = group.tuned and permit is self.permit
         call = self._lone_call(members[0]) if len(members) == 1 else self._merged_call(members)
-        attempt = Attempt(call, permit, group.learned.controller if tuned else None)
-        result = await self._owner.sender.send(attempt)
-        self._sample = self._sample or attempt.sample
+        call.permit, call.controller = permit, group.learned.controller if tuned else None
+        result = await self._owner.sender.send(call)
+        self._sample = self._sample or call.sample
         self._learn(call, result, minimal=minimal)
         self._history.add(members, None if result.accepted else result.failure)
         closed = asyncio.Event() if result.relay else None

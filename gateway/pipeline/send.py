@@ -8,17 +8,20 @@ import structlog
 
 from gateway.apis.usage import UsageReader
 from gateway.batching.base import BatchInput, MergedCall, SplitError, StreamChunk
-from gateway.batching.usage import Usage
+from gateway.batching.usage import Usage, read_usage
 from gateway.config.profiles import Profile
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.accounting import Billing, Payer, Reading
+from gateway.pipeline.accounting import CallOutcome, ObservedUsage, Payer
 from gateway.pipeline.learned_limits import SizeRefusal, size_refusal
 from gateway.pipeline.pacing import DEFAULT_PAUSE_MS
 from gateway.pipeline.redaction import MAX_SHARED_ERROR_BYTES, redacted, shareable
 from gateway.pipeline.response import Mode, Response
 from gateway.pipeline.retry import Cause, Failure
-from gateway.pipeline.streams import Pipe, Relay, reading_from
+from gateway.pipeline.streams import Pipe, Relay, observed_by
 from gateway.pipeline.target import Target
+from gateway.scheduling.adaptive.controller import Controller
+from gateway.scheduling.adaptive.latency import Sample
+from gateway.scheduling.model import Permit
 from gateway.upstream.client import Body, UpstreamResponse, is_drop
 from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.faults import OUTAGE_STATUSES, Fault, classify, retry_after_ms
@@ -51,10 +54,15 @@ class Call(msgspec.Struct):
     relay: bool = False
     # The longest pause after a 429 that its requests would wait out. Negative: none.
     max_pause_ms: float = -1
+    # None where no limit applies.
+    permit: Permit | None = None
+    # The adaptive controller that is to learn from it, and then what it learned.
+    controller: Controller | None = None
+    sample: Sample | None = None
 
 
 class Result(msgspec.Struct):
-    billing: Billing
+    outcome: CallOutcome
     # The upstream's. The status is 0 if it sent none.
     status: int = 0
     headers: Mapping[str, str] = {}
@@ -66,7 +74,7 @@ class Result(msgspec.Struct):
     accepted: bool = False
     size_refusal: SizeRefusal | None = None
     # Usage: for each request, and for the whole call if that has not been divided among them.
-    readings: Sequence[Reading] = ()
+    observations: Sequence[ObservedUsage] = ()
     total: Usage | None = None
     # The call goes on until this is closed.
     relay: Relay | None = None
@@ -104,10 +112,10 @@ async def send(endpoint: Endpoint, call: Call, traceparent: str = "") -> Result:
             source.close()
 
 
-def _billing(status: int) -> Billing:
+def _outcome_of(status: int) -> CallOutcome:
     if status < 300:
-        return Billing.PROCESSED
-    return Billing.RATE_LIMITED if status == 429 else Billing.REFUSED
+        return CallOutcome.PROCESSED
+    return CallOutcome.RATE_LIMITED if status == 429 else CallOutcome.REFUSED
 
 
 def _failed(
@@ -119,22 +127,25 @@ def _failed(
     may_retry = call.merged and idempotent and source is None and is_drop(error.__cause__)
     failure = Failure(Cause.OUTAGE if may_retry else Cause.FINAL, Response.of(error))
     if source:
-        return Result(_billing(source.status), source.status, failure=failure)
+        return Result(_outcome_of(source.status), source.status, failure=failure)
     unreachable = error.code is Code.upstream_unreachable
-    return Result(Billing.REFUSED if unreachable else Billing.UNKNOWN, failure=failure)
+    return Result(CallOutcome.REFUSED if unreachable else CallOutcome.UNKNOWN, failure=failure)
 
 
-def _reading(call: Call, source: UpstreamResponse, decoded: bytes) -> Reading:
-    reader = UsageReader(call.target.api.usage, source.headers)
+def _observe(call: Call, source: UpstreamResponse, decoded: bytes) -> ObservedUsage:
+    usage_format = call.target.api.usage
+    if usage := read_usage(usage_format.counts_in(decoded)):
+        return ObservedUsage(usage)
+    reader = UsageReader(usage_format, source.headers)
     reader.feed(decoded)
-    return reading_from(reader)
+    return observed_by(reader)
 
 
 async def _read_lone(call: Call, source: UpstreamResponse, profile: Profile) -> Result:
     """A request that had the call to itself gets the upstream's own bytes, whatever they say."""
     status = source.status
     response = Response(status, source.relayed_headers)
-    result = Result(_billing(status), status, source.headers, [response], accepted=status == 200)
+    result = Result(_outcome_of(status), status, source.headers, [response], accepted=status == 200)
     body = source.whole() if call.relay and status != 429 else await source.read_all()
     if body is None or call.target.method == "HEAD":
         response.stream = result.relay = Relay(source, call.target.api.usage)
@@ -143,7 +154,10 @@ async def _read_lone(call: Call, source: UpstreamResponse, profile: Profile) -> 
     if status < 300:
         if call.target.api.runs_model:
             decoded = source.decoded(body)
-            result.readings, result.response_bytes = [_reading(call, source, decoded)], len(decoded)
+            result.observations, result.response_bytes = (
+                [_observe(call, source, decoded)],
+                len(decoded),
+            )
         return result
     fault = classify(status, source.decoded(body), profile)
     result.responses, result.failure = (), _final_unless_temporary(call, source, fault, response)
@@ -168,7 +182,7 @@ def _final_unless_temporary(
 async def _read_merged(
     call: Call, merged: MergedCall, source: UpstreamResponse, profile: Profile
 ) -> Result:
-    result = Result(_billing(source.status), source.status, source.headers)
+    result = Result(_outcome_of(source.status), source.status, source.headers)
     if source.status != 200:
         body = await source.read_some(MAX_SHARED_ERROR_BYTES)
         result.failure, result.size_refusal = _refusal(call, merged, source, body, profile)
@@ -195,7 +209,7 @@ def _split(
         parts = merged.split(body, source.headers)
     except SplitError:
         # It is paid for all the same.
-        result.total = _reading(call, source, body).reported
+        result.total = _observe(call, source, body).reported
         raise
     shared = for_rebuilt_body(source.relayed_headers)
     result.accepted, result.response_bytes = True, len(body)
@@ -204,8 +218,8 @@ def _split(
         for part in parts
     ]
     # The shares of those who were answered add up to the whole call's usage.
-    unanswered = Reading(Usage() if any(part and part.usage for part in parts) else None)
-    result.readings = [Reading(part.usage) if part else unanswered for part in parts]
+    unanswered = ObservedUsage(Usage() if any(part and part.usage for part in parts) else None)
+    result.observations = [ObservedUsage(part.usage) if part else unanswered for part in parts]
 
 
 def _replacing(headers: list[Header], own: tuple[Header, ...]) -> list[Header]:

@@ -2,40 +2,26 @@
 
 from functools import partial
 
-import msgspec
-
 from gateway.batching.composite.savings import tokens_saved
 from gateway.batching.usage import Usage
 from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.config.settings import Settings
-from gateway.pipeline.accounting import Billing, Ledger, Reading, usages_of
+from gateway.pipeline.accounting import CallOutcome, Ledger, ObservedUsage, cost, usages_of
 from gateway.pipeline.pacing import limits_of, pace_after_429, reported_pace
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode
 from gateway.pipeline.retry import Cause
 from gateway.pipeline.send import Call, Result, send
-from gateway.scheduling.adaptive.controller import Controller
 from gateway.scheduling.adaptive.latency import Sample
-from gateway.scheduling.model import NO_FEEDBACK, Feedback, Pace, Permit
+from gateway.scheduling.model import NO_FEEDBACK, Feedback, Pace
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.records import CLIENT_CLOSED, CallEnd, CallStart, Peer
 from gateway.telemetry.traces import CallSpan
 from gateway.upstream.endpoint import Endpoint
 
-_CANCELLED = Result(Billing.UNKNOWN, CLIENT_CLOSED)
-_NO_READING = Reading()
-
-
-class Attempt(msgspec.Struct):
-    """A call, and the terms on which it is made."""
-
-    call: Call
-    # None where no limit applies.
-    permit: Permit | None
-    # The adaptive controller that is to learn from it, and then what it learned.
-    controller: Controller | None = None
-    sample: Sample | None = None
+_CANCELLED = Result(CallOutcome.UNKNOWN, CLIENT_CLOSED)
+_NOTHING_OBSERVED = ObservedUsage()
 
 
 class Sender:
@@ -56,9 +42,9 @@ class Sender:
     def reconfigure(self, upstream: Upstream) -> None:
         self.endpoint.api_key, self.limits = upstream.api_key, limits_of(upstream)
 
-    async def send(self, attempt: Attempt) -> Result:
+    async def send(self, call: Call) -> Result:
         """The permit is released when the call ends, which for a relay is when that is closed."""
-        call, began_ms, result = attempt.call, now_ms(), _CANCELLED
+        began_ms, result = now_ms(), _CANCELLED
         target, size = call.target, len(call.requests)
         start = CallStart(
             self._peer,
@@ -77,29 +63,37 @@ class Sender:
         finally:
             if result.relay:
                 call.body = None
-                result.relay.on_close(partial(self._end, attempt, result, start, span, began_ms))
+                result.relay.on_close(partial(self._end, call, result, start, span, began_ms))
             else:
-                self._end(attempt, result, start, span, began_ms)
+                self._end(call, result, start, span, began_ms)
 
     def _end(
         self,
-        attempt: Attempt,
+        call: Call,
         result: Result,
         start: CallStart,
         span: CallSpan | None,
         began_ms: float,
     ) -> None:
-        call, permit, self.last_call_ms = attempt.call, attempt.permit, now_ms()
+        permit, self.last_call_ms = call.permit, now_ms()
         took_ms, usages = self.last_call_ms - began_ms, []
         self.in_flight -= 1
         # A shared stream that every caller left has been paid for up to there.
-        billing = Billing.PROCESSED if any(pipe.opened for pipe in call.pipes) else result.billing
-        if call.target.api.runs_model and (permit or billing is Billing.PROCESSED):
-            usages = _usages(call, result, billing)
-            feedback = self._feedback(attempt, result, took_ms)
-            self._ledger.settle(permit, call.requests, billing, usages, feedback)
+        outcome = (
+            CallOutcome.PROCESSED if any(pipe.opened for pipe in call.pipes) else result.outcome
+        )
+        if call.target.api.runs_model and (permit or outcome is CallOutcome.PROCESSED):
+            usages = _usages(call, result, outcome)
+        if permit:
+            costs, feedback = (
+                [cost(outcome, each) for each in usages],
+                self._feedback(call, result, took_ms),
+            )
+            self._ledger.release(permit, call.requests, costs, feedback)
         input_tokens, output_tokens = None, 0
-        for usage in usages:
+        for payer, usage in zip(call.requests, usages, strict=False):
+            if outcome is CallOutcome.PROCESSED:
+                self._ledger.record(payer, usage)
             if not usage.estimated:
                 input_tokens = (input_tokens or 0) + usage.input_tokens
                 output_tokens += usage.output_tokens
@@ -116,9 +110,9 @@ class Sender:
         )
         self._recorder.call_ended(start, end, span)
 
-    def _feedback(self, attempt: Attempt, result: Result, took_ms: float) -> Feedback:
+    def _feedback(self, call: Call, result: Result, took_ms: float) -> Feedback:
         """What the scheduler learns from a batch's call. It learns nothing from other calls."""
-        call, permit, failure = attempt.call, attempt.permit, result.failure
+        permit, failure = call.permit, result.failure
         pace: Pace | None = None
         if not (permit and call.inputs):
             return NO_FEEDBACK
@@ -126,25 +120,27 @@ class Sender:
             pace = reported_pace(result.headers, self.limits)
         elif failure and failure.cause is Cause.RATE_LIMITED:
             pace = pace_after_429(result.headers, failure.pause_ms, permit, self.limits)
-        if not (attempt.controller and result.accepted):
+        if not (call.controller and result.accepted):
             return Feedback(pace=pace)
-        attempt.sample = Sample.of(permit, sum(len(each.items) for each in call.inputs), took_ms)
-        attempt.controller.observe(attempt.sample, self.last_call_ms)
-        return Feedback(None, len(call.inputs), attempt.controller.tuning, pace)
+        call.sample = Sample.of(permit, sum(len(each.items) for each in call.inputs), took_ms)
+        call.controller.observe(call.sample, self.last_call_ms)
+        return Feedback(None, len(call.inputs), call.controller.tuning, pace)
 
 
-def _usages(call: Call, result: Result, billing: Billing) -> list[Usage]:
+def _usages(call: Call, result: Result, outcome: CallOutcome) -> list[Usage]:
     """Each request's usage, or its estimate if the call was not processed."""
-    size, readings = len(call.requests), result.readings
-    if billing is Billing.PROCESSED and (result.relay or call.pipes):
-        readings = [result.relay.reading()] if result.relay else [p.reading() for p in call.pipes]
-    usages = [each.reported for each in readings if each.reported and each.complete]
+    size, observations = len(call.requests), result.observations
+    if outcome is CallOutcome.PROCESSED and (result.relay or call.pipes):
+        observations = (
+            [result.relay.observed()] if result.relay else [p.observed() for p in call.pipes]
+        )
+    usages = [each.reported for each in observations if each.reported and each.complete]
     # Estimates take time, so they are made only where the upstream has left something to them.
     if len(usages) < size or result.total:
         estimates = [each.estimate(size) for each in call.inputs] or [
             each.estimate() for each in call.requests if isinstance(each, Request)
         ]
-        usages = usages_of(readings or [_NO_READING] * size, estimates, result.total)
+        usages = usages_of(observations or [_NOTHING_OBSERVED] * size, estimates, result.total)
     for response, usage in zip(result.responses, usages, strict=False):
         if response:
             response.usage = usage

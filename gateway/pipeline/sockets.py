@@ -7,10 +7,10 @@ from typing import NamedTuple
 import aiohttp
 from msgspec.structs import replace
 
-from gateway.apis.base import event_type
+from gateway.apis.base import read_event
 from gateway.batching.base import parse_body
 from gateway.batching.usage import read_usage
-from gateway.pipeline.accounting import Billing
+from gateway.pipeline.accounting import CallOutcome, cost
 from gateway.pipeline.planner import Planner
 from gateway.pipeline.request import Request
 from gateway.pipeline.target import Target
@@ -23,6 +23,8 @@ _MAX_OPEN_RESPONSES = 64
 class _Pending(NamedTuple):
     request: Request
     permit: Permit | None
+    # That of the client's event which asked for it.
+    event_id: object = None
 
 
 class MeteredSocket:
@@ -36,6 +38,8 @@ class MeteredSocket:
         # The responses that the client has asked for, and those that the upstream has started.
         self._asked: deque[_Pending] = deque()
         self._started: deque[_Pending] = deque()
+        # What responses that shared another's permit have used, to be settled with that permit.
+        self._unsettled = 0
 
     @classmethod
     async def open(
@@ -50,65 +54,74 @@ class MeteredSocket:
         endpoint, sent = planner.dispatcher.sender.endpoint, (*target.headers, *request.noise)
         headers = [each for each in sent if not each[0].lower().startswith("sec-websocket-")]
         url, headers = endpoint.url.join(target.path), endpoint.authorised(target.api, headers)
-        planner.users += 1
+        planner.open_requests += 1
         try:
             socket = await endpoint.client.websocket(url, headers, protocols, max_bytes)
         except BaseException:
-            planner.users -= 1
+            planner.open_requests -= 1
             raise
         return cls(planner, request, socket)
 
     async def from_client(self, message: str) -> None:
         """Waits for a permit if it asks for a response. Raises GatewayError if it gets none."""
         events = self._api.socket_events
-        if events and event_type(message) == events.request:
-            await self._admit(self._asked, message.encode())
+        if events and (event := read_event(message)).type == events.request:
+            await self._admit(self._asked, message.encode(), event.event_id)
 
     async def from_upstream(self, message: str) -> None:
         """Raises GatewayError if it starts a response unasked, and that gets no permit."""
         events = self._api.socket_events
         if events is None:
             return
-        kind = event_type(message)
+        event = read_event(message)
+        kind = event.type
         if kind == events.started and self._asked:
             self._started.append(self._asked.popleft())
+            self._trim(self._started)
+        elif kind == events.started and self._started:
+            # It shares the permit of those that are open: their ends are behind this message.
+            self._started.appendleft(_Pending(self._request, None))
             self._trim(self._started)
         elif kind == events.started:
             await self._admit(self._started, b"")
         elif kind in events.ended:
             unasked = _Pending(self._request, None)
             pending = (self._started or self._asked or deque([unasked])).popleft()
-            self._settle(pending, Billing.PROCESSED, message.encode())
-        elif kind == events.error and self._asked:
-            self._settle(self._asked.popleft(), Billing.REFUSED)
+            self._settle(pending, CallOutcome.PROCESSED, message.encode())
+        elif kind == events.error and self._asked and event.answers(self._asked[0].event_id):
+            self._settle(self._asked.popleft(), CallOutcome.REFUSED)
         elif kind == events.error and events.error_ends_response and self._started:
-            self._settle(self._started.popleft(), Billing.UNKNOWN)
+            self._settle(self._started.popleft(), CallOutcome.UNKNOWN)
 
     async def close(self) -> None:
-        self._planner.users -= 1
+        self._planner.open_requests -= 1
         for pending in self._asked:
-            self._settle(pending, Billing.UNKNOWN)
+            self._settle(pending, CallOutcome.UNKNOWN)
         for pending in self._started:
-            self._settle(pending, Billing.PROCESSED)
+            self._settle(pending, CallOutcome.PROCESSED)
         await self.socket.close(code=aiohttp.WSCloseCode.GOING_AWAY)
 
-    async def _admit(self, queue: deque[_Pending], body: bytes) -> None:
+    async def _admit(self, queue: deque[_Pending], body: bytes, event_id: object = None) -> None:
         request = replace(self._request.with_body(body), fields=parse_body(body))
         model = (request.fields or {}).get("model")
         request.model = model if type(model) is str else request.model
         request.drop_body()
         dispatcher = self._planner.dispatcher
         permit = await dispatcher.permit(request) if dispatcher.is_limited(request) else None
-        queue.append(_Pending(request, permit))
+        queue.append(_Pending(request, permit, event_id))
         self._trim(queue)
 
     def _trim(self, queue: deque[_Pending]) -> None:
         if len(queue) > _MAX_OPEN_RESPONSES:
-            self._settle(queue.popleft(), Billing.UNKNOWN)
+            self._settle(queue.popleft(), CallOutcome.UNKNOWN)
 
-    def _settle(self, pending: _Pending, billing: Billing, event: bytes = b"") -> None:
-        (request, permit), dispatcher = pending, self._planner.dispatcher
+    def _settle(self, pending: _Pending, outcome: CallOutcome, event: bytes = b"") -> None:
+        (request, permit, _), dispatcher = pending, self._planner.dispatcher
         usage = read_usage(self._api.usage.counts_in(event)) or request.estimate()
-        dispatcher.ledger.settle(permit, [request], billing, [usage])
+        if outcome is CallOutcome.PROCESSED:
+            dispatcher.ledger.record(request, usage)
+        self._unsettled += cost(outcome, usage)
         if permit:
+            dispatcher.ledger.release(permit, [request], [self._unsettled])
+            self._unsettled = 0
             dispatcher.scheduler.close(permit)

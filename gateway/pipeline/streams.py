@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from gateway.apis.usage import UsageFormat, UsageReader
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.accounting import Reading
+from gateway.pipeline.accounting import ObservedUsage
 from gateway.pipeline.response import Response, Stream
 from gateway.upstream.client import UpstreamResponse
 from gateway.upstream.encodings import StreamDecoder
@@ -18,8 +18,8 @@ MAX_BEHIND_BYTES = 4 * 2**20
 _EVENTS = {"Content-Type": "text/event-stream"}
 
 
-def reading_from(reader: UsageReader, *, complete: bool = True) -> Reading:
-    return Reading(reader.finish(), reader.estimated_output, complete)
+def observed_by(reader: UsageReader, *, complete: bool = True) -> ObservedUsage:
+    return ObservedUsage(reader.finish(), reader.estimated_output, complete)
 
 
 class Relay:
@@ -45,8 +45,8 @@ class Relay:
             self.close()
         return chunk
 
-    def reading(self) -> Reading:
-        return reading_from(self._reader, complete=self._complete)
+    def observed(self) -> ObservedUsage:
+        return observed_by(self._reader, complete=self._complete)
 
     def close(self) -> None:
         source, self._source = self._source, None
@@ -105,8 +105,8 @@ class Pipe:
         self._behind_bytes = 0
         return data
 
-    def reading(self) -> Reading:
-        return reading_from(self._reader, complete=not self._broken)
+    def observed(self) -> ObservedUsage:
+        return observed_by(self._reader, complete=not self._broken)
 
     def close(self) -> None:
         self._chunks.clear()

@@ -40,7 +40,7 @@ class Pipeline:
         if request.body:
             request.fields = parse_body(request.body)
         try:
-            planner = self.planners[self.router.route(request)]
+            planner = self.planners[self.router.pick_upstream(request)]
             target = self._target(request, planner)
         except GatewayError as error:
             return Response.of(error)
@@ -55,7 +55,7 @@ class Pipeline:
         self, request: Request, protocols: Sequence[str], max_bytes: int
     ) -> MeteredSocket:
         """Raises GatewayError. The caller must close it."""
-        planner = self.planners[self.router.route(request)]
+        planner = self.planners[self.router.pick_upstream(request)]
         target = self._target(request, planner)
         return await MeteredSocket.open(planner, request, target, protocols, max_bytes)
 
@@ -65,13 +65,13 @@ class Pipeline:
         return target
 
     async def _answer(self, planner: Planner, request: Request, target: Target) -> Response:
-        planner.users += 1
+        planner.open_requests += 1
         try:
             return await planner.answer(request, target)
         except GatewayError as error:
             return Response.of(error)
         finally:
-            planner.users -= 1
+            planner.open_requests -= 1
 
     async def _fall_back(self, name: str, request: Request, failed: Response) -> Response:
         try:
@@ -83,7 +83,7 @@ class Pipeline:
             failed.stream.close()
         self._recorder.fell_back("other_upstream", wasted_calls=1)
         # Quotas count on each upstream separately.
-        request.counted = False
+        request.rpm_charged = False
         response = await self._answer(planner, request, target)
         if response.reason:
             response.reason = Reason.FALLBACK

@@ -36,7 +36,7 @@ class Target:
     headers: tuple[Header, ...] = field(repr=False)
     # Hashes in progress: of all the above, and of who pays.
     identity: hashlib.blake2b
-    payer: hashlib.blake2b
+    account: hashlib.blake2b
 
     def digest(self, purpose: str, fields: Json) -> Digest | None:
         """Names these body fields on this target. None if they would not survive re-encoding."""
@@ -52,7 +52,7 @@ class Target:
 
     def scope(self, model: str) -> str:
         """What an upstream's rate limit applies to: a credential and a model."""
-        hasher = self.payer.copy()
+        hasher = self.account.copy()
         hasher.update((model or self.path.partition("?")[0]).encode(errors="replace"))
         return hasher.hexdigest()[:32]
 
@@ -78,5 +78,5 @@ def make_target(
     everything = account, BaseUrl(upstream.url).relative(path), named
     paying = account, query.keys_in(path), [each for each in named if may_name_payer(each[0])]
     identity = hashlib.blake2b(ascii(everything).encode(), key=fleet_key, person=b"target")
-    payer = hashlib.blake2b(ascii(paying).encode(), key=fleet_key, person=b"payer")
-    return Target(api, method, path, sent, identity, payer)
+    paid_by = hashlib.blake2b(ascii(paying).encode(), key=fleet_key, person=b"payer")
+    return Target(api, method, path, sent, identity, paid_by)

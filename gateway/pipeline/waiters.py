@@ -10,7 +10,7 @@ from gateway.pipeline.request import Request
 from gateway.pipeline.response import Response
 from gateway.scheduling.model import Entry, Permit
 
-_SLOT_MS = 20
+_BUCKET_MS = 20
 
 
 class State(Enum):
@@ -63,31 +63,31 @@ class Deadlines:
 
     def __init__(self, expire: Callable[[Waiter], None]) -> None:
         self._expire = expire
-        self._slots: dict[int, tuple[dict[Waiter, None], asyncio.TimerHandle]] = {}
+        self._buckets: dict[int, tuple[dict[Waiter, None], asyncio.TimerHandle]] = {}
         self._newest = 0
 
     def add(self, waiter: Waiter) -> None:
-        slot = int(waiter.deadline_ms // _SLOT_MS)
-        if slot not in self._slots:
+        bucket = int(waiter.deadline_ms // _BUCKET_MS)
+        if bucket not in self._buckets:
             # Never at once: the scheduler must have had one chance to send it.
-            delay_s = max(((slot + 1) * _SLOT_MS - now_ms()) / 1000, 0.002)
-            timer = asyncio.get_running_loop().call_later(delay_s, self._on_timer, slot)
-            self._slots[slot] = {}, timer
-            previous, self._newest = self._newest, slot
+            delay_s = max(((bucket + 1) * _BUCKET_MS - now_ms()) / 1000, 0.002)
+            timer = asyncio.get_running_loop().call_later(delay_s, self._on_timer, bucket)
+            self._buckets[bucket] = {}, timer
+            previous, self._newest = self._newest, bucket
             self._drop_if_empty(previous)
-        self._slots[slot][0][waiter] = None
+        self._buckets[bucket][0][waiter] = None
 
     def discard(self, waiter: Waiter) -> None:
-        slot = int(waiter.deadline_ms // _SLOT_MS)
-        if found := self._slots.get(slot):
+        bucket = int(waiter.deadline_ms // _BUCKET_MS)
+        if found := self._buckets.get(bucket):
             found[0].pop(waiter, None)
-            self._drop_if_empty(slot)
+            self._drop_if_empty(bucket)
 
-    def _drop_if_empty(self, slot: int) -> None:
+    def _drop_if_empty(self, bucket: int) -> None:
         # The newest is kept, since the next request probably wants it.
-        if slot != self._newest and slot in self._slots and not self._slots[slot][0]:
-            self._slots.pop(slot)[1].cancel()
+        if bucket != self._newest and bucket in self._buckets and not self._buckets[bucket][0]:
+            self._buckets.pop(bucket)[1].cancel()
 
-    def _on_timer(self, slot: int) -> None:
-        for waiter in self._slots.pop(slot)[0]:
+    def _on_timer(self, bucket: int) -> None:
+        for waiter in self._buckets.pop(bucket)[0]:
             self._expire(waiter)

@@ -25,7 +25,7 @@ def is_upload(http: web.BaseRequest, api: Api, *, needs_model: bool) -> bool:
     if kind == "application/json" or not http.body_exists:
         return False
     kind = kind.partition(";")[0].strip().lower()
-    if api.native or api.composite:
+    if api.native or api.generates:
         return kind.startswith("multipart/")
     if needs_model and kind in ("", "text/plain", "application/x-www-form-urlencoded"):
         return False

@@ -45,7 +45,7 @@ _UNLISTED = Tenant()
 
 
 class _Role(Enum):
-    MATTERS = auto()
+    KEYED = auto()
     NOISE = auto()
     DROPPED = auto()
 
@@ -67,23 +67,23 @@ class Heads:
         if not path.startswith("/"):
             # The absolute form names a host, which is not the caller's to choose.
             path = "/" + http.rel_url.raw_path_qs.removeprefix("/")
-        matters, noise, roles = [], [], self._roles
+        keyed, noise, roles = [], [], self._roles
         for header in headers.items():
             role = roles.get(header[0]) or self._role(header[0])
-            if role is _Role.MATTERS:
-                matters.append(header)
+            if role is _Role.KEYED:
+                keyed.append(header)
             elif role is _Role.NOISE:
                 noise.append(header)
         connection = headers.get("Connection", "keep-alive")
         if connection != "keep-alive":
             hops = named_in_connection(connection) - _NEVER_NOISE
-            matters = [header for header in matters if header[0].lower() not in hops]
+            keyed = [header for header in keyed if header[0].lower() not in hops]
             noise = [header for header in noise if header[0].lower() not in hops]
-        signature = (http.method, path, is_upgrade, *matters)
+        signature = (http.method, path, is_upgrade, *keyed)
         head = self._known.get(signature)
         if head is None:
-            head = self._read(http.method, path, matters, is_upgrade=is_upgrade)
-            if len(path) + sum(len(n) + len(value) for n, value in matters) < _MAX_REMEMBERED_CHARS:
+            head = self._read(http.method, path, keyed, is_upgrade=is_upgrade)
+            if len(path) + sum(len(n) + len(value) for n, value in keyed) < _MAX_REMEMBERED_CHARS:
                 remember(self._known, signature, head)
         return head, noise
 
@@ -92,19 +92,19 @@ class Heads:
         if lower in HOP_BY_HOP or lower in ("host", "content-length", "expect", _OURS + "session"):
             role = _Role.DROPPED
         elif lower in _NEVER_NOISE or lower.startswith(_OURS):
-            role = _Role.MATTERS
+            role = _Role.KEYED
         else:
             noisy = any(fnmatchcase(lower, pattern) for pattern in self._noise)
-            role = _Role.NOISE if noisy else _Role.MATTERS
+            role = _Role.NOISE if noisy else _Role.KEYED
         if len(name) <= _MAX_NAME_CHARS:
             remember(self._roles, name, role)
         return role
 
     def _read(
-        self, method: str, path: str, matters: list[Header], *, is_upgrade: bool
+        self, method: str, path: str, keyed: list[Header], *, is_upgrade: bool
     ) -> RequestHead:
         options, headers, credentials = {}, [], []
-        for name, value in matters:
+        for name, value in keyed:
             lower = name.lower()
             if _UNDECODED.search(value):
                 # The HTTP client would drop those bytes without a word.

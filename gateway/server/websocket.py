@@ -32,7 +32,7 @@ async def tunnel(
     protocols = [name.strip() for name in offered if name.strip()]
     request.model = http.query.get("model", "")
     metered = await pipeline.open_socket(request, protocols, max_bytes)
-    far = metered.socket
+    upstream = metered.socket
 
     async def admit(check: Callable[[str], Awaitable[None]], message: str) -> bool:
         """Whether the message may be passed on. If not, the client is told why."""
@@ -41,7 +41,7 @@ async def tunnel(
         except GatewayError as error:
             event = request.head.route.api.error_shape(error.code, f"batchgate: {error}")
             event |= {"type": "error", "status": error.status, "headers": dict(error.headers[1:])}
-            await near.send_str(orjson.dumps(event).decode())
+            await client.send_str(orjson.dumps(event).decode())
             if check == metered.from_upstream:
                 # The upstream is already at work, and only hanging up stops it.
                 raise ConnectionAbortedError from None
@@ -49,17 +49,17 @@ async def tunnel(
         return True
 
     try:
-        near = web.WebSocketResponse(
-            protocols=[far.protocol] if far.protocol else (),
+        client = web.WebSocketResponse(
+            protocols=[upstream.protocol] if upstream.protocol else (),
             autoping=False,
             autoclose=False,
             compress=False,
             max_msg_size=max_bytes,
         )
-        await near.prepare(http)
+        await client.prepare(http)
         pumps = [
-            asyncio.create_task(_pump(near, far, partial(admit, metered.from_client))),
-            asyncio.create_task(_pump(far, near, partial(admit, metered.from_upstream))),
+            asyncio.create_task(_pump(client, upstream, partial(admit, metered.from_client))),
+            asyncio.create_task(_pump(upstream, client, partial(admit, metered.from_upstream))),
         ]
         try:
             done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
@@ -72,7 +72,7 @@ async def tunnel(
             await asyncio.gather(*pumps, return_exceptions=True)
         # The only close frames are the peers' own: if one vanished, the other must see that.
         break_off(http)
-        return near
+        return client
     finally:
         await metered.close()
 

@@ -130,3 +130,8 @@ def test_an_error_has_the_shape_of_its_api(method, path, body):
 )
 def test_a_held_key_goes_in_the_header_that_the_route_reads(kind, path, header):
     assert find_route("POST", path).api.key_header(profile_for(kind, ""), "k") == header
+
+
+@pytest.mark.parametrize("path", ["/files/v1/embeddings", "/batches/v1/chat/completions"])
+def test_a_prefix_that_is_also_a_storage_route_exempts_nothing(path):
+    assert find_route("POST", path).api.runs_model

@@ -252,3 +252,10 @@ async def test_a_merged_streams_usage_is_divided_among_its_tenants(launch, upstr
         expected = {"input": size, "output": 1} if asks else {"input": size / 4, "output": 3}
         counts = await used(replica, tenant=tenant, source=source)
         assert counts == pytest.approx(expected, rel=0.02)
+
+
+async def test_the_pieces_of_a_list_keep_to_their_tenants_token_quota(launch, upstream, queue):
+    replica = await launch("[tenants.a]\nrpm = 1000\ntpm = 600", **queue, upstream_kind="tei")
+    reply = await replica.embed(inputs(2100), tenant="a", queue_timeout_ms=300)
+    assert reply.error == (503, "queue_timeout")
+    assert len(upstream.items) < 200

@@ -193,7 +193,7 @@ def test_a_limit_learned_from_500s_expires_soon_but_ever_later():
         evidence = Evidence(accepted=[Size(1, 1)])
         for items in (4, 2):
             evidence.note_refusal(Size(items, items), size_refusal(500, b""))
-        learned.weigh(evidence, now_ms)
+        learned.update_from(evidence, now_ms)
         assert learned.max_items == 1
         memories_s.append((learned.until_ms - now_ms) / 1000)
         learned.expire(now_ms := learned.until_ms)

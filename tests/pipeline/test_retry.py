@@ -68,7 +68,9 @@ def drive(members, upstream, chance, *, streams=False, hang_ups=0):
             run.calls.append((call, cause))
             if len(call) == 1 and cause in RETRIED:
                 cause = Cause.FINAL
-            failure = cause and Failure(cause, Response(500))
+            failure = cause and Failure(
+                cause, Response(429 if cause is Cause.RATE_LIMITED else 500)
+            )
             history.add(call, failure)
             left = [member for member in call if failure and chance.random() < hang_ups]
             run.end(left, "left")

@@ -27,8 +27,11 @@ def heard(upstream):
             if event.get("invalid") or event["type"] == "note":
                 await socket.send_json({"type": "error" if event.get("invalid") else "noted"})
                 continue
-            await socket.send_json({"type": "response.created"})
-            if not event.get("endless"):
+            if event.get("after_an_error"):
+                await socket.send_json({"type": "error", "error": {"event_id": "another"}})
+            for _ in range(event.get("at_once", 1)):
+                await socket.send_json({"type": "response.created"})
+            for _ in range(0 if event.get("endless") else event.get("at_once", 1)):
                 await socket.send_json({"type": ENDS[call.http.path], "response": {"usage": USAGE}})
         return socket
 
@@ -81,3 +84,18 @@ async def test_a_response_holds_a_slot_until_it_ends_in_any_way(launch, queue, h
         assert await exchange(socket, CREATE | {"endless": True}, 1) == {"type": "response.created"}
         assert (await replica.chat("a", queue_timeout_ms=100)).error == (503, "queue_timeout")
     await chat_all(replica, ["after the hang-up"], queue_timeout_ms=5000)
+
+
+async def test_overlapping_responses_share_a_slot_and_are_all_charged(launch, heard):
+    replica = await launch("[tenants.a]\ntpm = 600", max_in_flight=1)
+    async with connect(replica, "/v1/realtime") as socket:
+        last = await exchange(socket, {"type": "speech", "at_once": 2}, 4)
+        assert last["type"] == "response.done"
+        assert int((await exchange(socket, CREATE, 1))["headers"]["Retry-After"]) > 570
+
+
+async def test_an_error_about_another_event_does_not_count_a_response_twice(launch, heard):
+    replica = await launch("[tenants.a]\nrpm = 1")
+    async with connect(replica, "/v1/realtime") as socket:
+        last = await exchange(socket, CREATE | {"after_an_error": True, "event_id": "mine"}, 3)
+        assert last["type"] == "response.done"

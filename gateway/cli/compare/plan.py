@@ -8,7 +8,7 @@ from msgspec import structs
 
 from gateway.apis.registry import Route, find_route
 from gateway.batching.base import Batcher, BatchInput, MergedCall
-from gateway.cli.compare.samples import InputError, Sample, route_of
+from gateway.cli.compare.samples import InputError, InputRequest, route_of
 from gateway.config.file import DEFAULT, Tenant, load_config
 from gateway.config.profiles import Profile
 from gateway.config.settings import Settings
@@ -38,7 +38,7 @@ class Round(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    samples: Sequence[Sample]
+    samples: Sequence[InputRequest]
     route: Route
     batcher: Batcher
     profile: Profile
@@ -63,7 +63,7 @@ class Plan:
 
 
 def make_plan(
-    samples: Sequence[Sample],
+    samples: Sequence[InputRequest],
     settings: Settings,
     profile: Profile,
     sizes: Sequence[int] | None,

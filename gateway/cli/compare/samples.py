@@ -19,7 +19,7 @@ class InputError(Exception):
     """The message is one line for the user."""
 
 
-class Sample(NamedTuple):
+class InputRequest(NamedTuple):
     line: int
     path: str
     body: Json
@@ -43,7 +43,7 @@ def route_of(path: str) -> str:
     return path.partition("?")[0]
 
 
-def read_samples(name: str, template: Template) -> list[Sample]:
+def read_samples(name: str, template: Template) -> list[InputRequest]:
     """Every request in the file, all for one route. Raises InputError at the first bad line."""
     try:
         text = read_text(Path("/dev/stdin" if name == "-" else name), _MAX_FILE_BYTES)
@@ -57,12 +57,12 @@ def read_samples(name: str, template: Template) -> list[Sample]:
     is_json = name.lower().endswith(_JSON_SUFFIXES) or any(_is_request(line) for _, line in lines)
     if is_json and (template.system or template.max_tokens):
         raise InputError(f"--system and --max-tokens are for plain text, but {name} is JSON Lines")
-    samples: list[Sample] = []
+    samples: list[InputRequest] = []
     for number, line in lines:
         try:
             if "\0" in line:
                 raise InputError("is not text in a known encoding: save the file as UTF-8")
-            sample = Sample(number, *(_from_json if is_json else _from_text)(line, template))
+            sample = InputRequest(number, *(_from_json if is_json else _from_text)(line, template))
             if samples and sample.path != samples[0].path:
                 raise InputError(
                     f"is for {sample.path}, but line {samples[0].line} is for {samples[0].path}: "
