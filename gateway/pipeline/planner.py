@@ -16,13 +16,13 @@ from gateway.config.file import Upstream
 from gateway.config.settings import MB, Settings
 from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.cache import Cache, entry_name
+from gateway.pipeline.call import Call
 from gateway.pipeline.diagnostics import Diagnostics
 from gateway.pipeline.dispatcher import Dispatcher
 from gateway.pipeline.groups import BatchGroups
 from gateway.pipeline.list_splitting import ListRequest, is_over_cap
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
-from gateway.pipeline.send import Call
 from gateway.pipeline.streams import ObservedStream
 from gateway.pipeline.target import Target
 from gateway.telemetry.recorder import Recorder

@@ -17,12 +17,12 @@ from gateway.batching.base import BatchInput
 from gateway.clock import now_ms
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.accounting import Payer
+from gateway.pipeline.call import Call, Result
 from gateway.pipeline.groups import MergeableGroup
 from gateway.pipeline.learned_limits import Evidence, Size
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
 from gateway.pipeline.retry import Cause, FailedCall, Failure, History, next_step
-from gateway.pipeline.send import Call, Result
 from gateway.pipeline.sender import Sender
 from gateway.pipeline.streams import Pipe
 from gateway.scheduling.adaptive.latency import Sample

@@ -8,11 +8,12 @@ from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.config.settings import Settings
 from gateway.pipeline.accounting import CallOutcome, Ledger, ObservedUsage, cost, usages_of
+from gateway.pipeline.call import Call, Result
 from gateway.pipeline.pacing import limits_of, pace_after_429, reported_pace
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode
 from gateway.pipeline.retry import Cause
-from gateway.pipeline.send import Call, Result, send
+from gateway.pipeline.send import send
 from gateway.scheduling.adaptive.latency import Sample
 from gateway.scheduling.model import NO_FEEDBACK, Feedback, Pace
 from gateway.telemetry.recorder import Recorder

@@ -1,0 +1,73 @@
+"""A call to an upstream, and its result."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from gateway.batching.base import BatchInput, MergedCall
+from gateway.batching.usage import Usage
+from gateway.pipeline.accounting import CallOutcome, ObservedUsage, Payer
+from gateway.pipeline.learned_limits import SizeRefusal
+from gateway.pipeline.response import Mode, Response
+from gateway.pipeline.retry import Failure
+from gateway.pipeline.streams import Pipe, Relay
+from gateway.pipeline.target import Target
+from gateway.scheduling.adaptive.controller import Controller
+from gateway.scheduling.adaptive.latency import Sample
+from gateway.scheduling.model import Permit
+from gateway.upstream.client import Body
+from gateway.upstream.headers import Header
+
+
+class Call(msgspec.Struct):
+    """One HTTP request to an upstream. A request that passes through is a call of one."""
+
+    batch_id: str
+    target: Target
+    model: str
+    requests: Sequence[Payer]
+    # Beyond the target's own.
+    headers: Sequence[Header]
+    body: Body
+    # One for each request, unless no batcher took it.
+    inputs: Sequence[BatchInput] = ()
+    # Set when it carries several requests.
+    merged: MergedCall | None = None
+    mode: Mode = Mode.DIRECT
+    # One for each request of a merged stream.
+    pipes: Sequence[Pipe] = ()
+    # A lone request's response may be handed over before it has ended.
+    relay: bool = False
+    # The longest pause after a 429 that its requests would wait out. Negative: none.
+    max_pause_ms: float = -1
+    # None where no limit applies.
+    permit: Permit | None = None
+    # The adaptive controller that is to learn from it, and then what it learned.
+    controller: Controller | None = None
+    sample: Sample | None = None
+
+
+class Result(msgspec.Struct):
+    outcome: CallOutcome
+    # The upstream's. The status is 0 if it sent none.
+    status: int = 0
+    headers: Mapping[str, str] = {}
+    # For each request, its response or None. Empty if the call answered none of them.
+    responses: Sequence[Response | None] = ()
+    # Why the others have none.
+    failure: Failure | None = None
+    # The upstream took a call of this size and answered it, or refused it perhaps for its size.
+    accepted: bool = False
+    size_refusal: SizeRefusal | None = None
+    # Usage: for each request, and for the whole call if that has not been divided among them.
+    observations: Sequence[ObservedUsage] = ()
+    total: Usage | None = None
+    # The call goes on until this is closed.
+    relay: Relay | None = None
+    response_bytes: int = 0
+
+
+def outcome_of(status: int) -> CallOutcome:
+    if status < 300:
+        return CallOutcome.PROCESSED
+    return CallOutcome.RATE_LIMITED if status == 429 else CallOutcome.REFUSED

@@ -1,0 +1,73 @@
+"""Classifying a call that failed: why, and what its members may be told."""
+
+import time
+
+import structlog
+
+from gateway.batching.base import MergedCall
+from gateway.config.profiles import Profile
+from gateway.errors import Code, GatewayError
+from gateway.pipeline.accounting import CallOutcome
+from gateway.pipeline.call import Call, Result, outcome_of
+from gateway.pipeline.learned_limits import SizeRefusal, size_refusal
+from gateway.pipeline.pacing import DEFAULT_PAUSE_MS
+from gateway.pipeline.redaction import redacted, shareable
+from gateway.pipeline.response import Response
+from gateway.pipeline.retry import Cause, Failure
+from gateway.upstream.client import UpstreamResponse, is_drop
+from gateway.upstream.faults import OUTAGE_STATUSES, Fault, classify, retry_after_ms
+
+log = structlog.get_logger()
+
+# An upstream too old to have a batch route answers as it would for any unknown path.
+_NO_SUCH_ROUTE = (404, 405, 501)
+
+
+def no_response(
+    call: Call, error: GatewayError, source: UpstreamResponse | None, *, idempotent: bool
+) -> Result:
+    if call.inputs:
+        log.warning("call_failed", batch_id=call.batch_id, error=error.code.name)
+    # One item may be what brings the connection down.
+    may_retry = call.merged and idempotent and source is None and is_drop(error.__cause__)
+    failure = Failure(Cause.OUTAGE if may_retry else Cause.FINAL, Response.of(error))
+    if source:
+        return Result(outcome_of(source.status), source.status, failure=failure)
+    unreachable = error.code is Code.upstream_unreachable
+    return Result(CallOutcome.REFUSED if unreachable else CallOutcome.UNKNOWN, failure=failure)
+
+
+def final_unless_temporary(
+    call: Call, source: UpstreamResponse, fault: Fault, response: Response
+) -> Failure:
+    if fault is Fault.RATE:
+        pause_ms = retry_after_ms(source.headers, time.time())
+        pause_ms = DEFAULT_PAUSE_MS if pause_ms is None else pause_ms
+        if pause_ms <= call.max_pause_ms:
+            log.info("paused", batch_id=call.batch_id, pause_ms=round(pause_ms))
+            return Failure(Cause.RATE_LIMITED, response, pause_ms)
+    elif response.status == 429 and not response.header("x-should-retry"):
+        # SDKs retry every 429, but this one would only be refused again.
+        response.headers = [*response.headers, ("X-Should-Retry", "false")]
+    return Failure(Cause.FINAL, response)
+
+
+def merged_refusal(
+    call: Call, merged: MergedCall, source: UpstreamResponse, body: bytes, profile: Profile
+) -> tuple[Failure, SizeRefusal | None]:
+    status, text = source.status, source.decoded(body)
+    fault, error = classify(status, text, profile), Response(status, source.relayed_headers, body)
+    log.info("merged_call_refused", batch_id=call.batch_id, status=status, fault=fault.name.lower())
+    may_be_an_item = fault in (Fault.CONTENT, Fault.SERVER)
+    if may_be_an_item and merged.refuses_optional_fields(status, text):
+        return Failure(Cause.OPTION, redacted(error)), None
+    if status < 300 or (merged.path_suffix and status in _NO_SUCH_ROUTE):
+        return Failure(Cause.UNUSABLE, redacted(error)), SizeRefusal()
+    if may_be_an_item:
+        cause = Cause.CONTENT if fault is Fault.CONTENT else Cause.SERVER
+        cause = Cause.OUTAGE if status in OUTAGE_STATUSES else cause
+        return Failure(cause, redacted(error)), size_refusal(status, text)
+    response = shareable(error, (item for each in call.inputs for item in each.items))
+    if response is None and fault is not Fault.RATE:
+        return Failure(Cause.CONTENT, redacted(error)), None
+    return final_unless_temporary(call, source, fault, response or redacted(error)), None
