@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gateway.config.file import Upstream
+from gateway.config.profiles import Profile
 from gateway.scheduling.model import Limits, Pace, Permit, spacing_ms
 from gateway.upstream.faults import reported_limits
 
@@ -21,7 +22,12 @@ def limits_of(upstream: Upstream) -> Limits:
     return Limits(slots, upstream.reserved_high, spacing_ms(upstream.rpm), spacing_ms(upstream.tpm))
 
 
-def reported_pace(headers: Mapping[str, str], configured: Limits) -> Pace | None:
+def reported_pace(
+    headers: Mapping[str, str],
+    configured: Limits,
+    profile: Profile | None = None,
+    permit: Permit | None = None,
+) -> Pace | None:
     """The pace that rate-limit headers ask for, where the operator has set none."""
     rpm, tpm = reported_limits(headers)
     call_ms = 0 if configured.call_ms else min(spacing_ms(rpm), _MAX_SPACING_MS)
@@ -30,10 +36,14 @@ def reported_pace(headers: Mapping[str, str], configured: Limits) -> Pace | None
 
 
 def pace_after_429(
-    headers: Mapping[str, str], pause_ms: float, permit: Permit, configured: Limits
+    headers: Mapping[str, str],
+    pause_ms: float,
+    permit: Permit,
+    configured: Limits,
+    profile: Profile | None = None,
 ) -> Pace:
     pause_ms = max(pause_ms, _MIN_PAUSE_MS)
-    reported = reported_pace(headers, configured) or Pace()
+    reported = reported_pace(headers, configured, profile) or Pace()
     # If the first call after a pause or a lull is refused, the pace is not to blame.
     if configured.call_ms or reported.call_ms or permit.recent_calls <= 1:
         return reported._replace(pause_ms=pause_ms)

@@ -74,7 +74,9 @@ def _duration_ms(text: str) -> float | None:
     return sum(float(amount) * _UNIT_MS[unit] for amount, unit in parts)
 
 
-def retry_after_ms(headers: Mapping[str, str], wall_clock_s: float) -> float | None:
+def retry_after_ms(
+    headers: Mapping[str, str], wall_clock_s: float, body: bytes = b""
+) -> float | None:
     if (exact := _number(headers.get("retry-after-ms"))) is not None:
         return exact
     text = headers.get("retry-after", "")
