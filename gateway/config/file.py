@@ -38,6 +38,7 @@ class Tenant:
     max_priority: str = "high"
     rpm: float | None = None
     tpm: int | None = None
+    max_in_flight: int | None = None
     max_queued: int | None = None
     isolate: bool = False
     composite: str | None = None
@@ -118,6 +119,7 @@ _TENANT_KEYS: _Keys = {
     "max_priority": (one_of("high", "normal", "low"), str),
     "rpm": (number(0.01), float),
     "tpm": (whole(1), int),
+    "max_in_flight": (whole(1), int),
     "max_queued": (whole(1), int),
     "isolate": (values.BOOLEAN, bool),
     "composite": (COMPOSITE_MODES, str),

@@ -47,7 +47,7 @@ def tenant_policy(
     return TenantPolicy(
         name,
         priority,
-        Flow(flow_id, entry.weight, *quotas),
+        Flow(flow_id, entry.weight, *quotas, entry.max_in_flight or 0),
         ceiling_ms if queue_timeout_ms is None else min(queue_timeout_ms, ceiling_ms),
         entry.max_queued or settings.max_queued_per_tenant,
         entry.isolate,

@@ -51,6 +51,8 @@ class Flow(NamedTuple):
     # The tenant's quota, as GCRA emission intervals: the time that a request or a token costs.
     request_ms: float = 0
     token_ms: float = 0
+    # The tenant's calls at once that hold only its own requests.
+    max_in_flight: int = 0
 
     @property
     def priority(self) -> int:
@@ -165,7 +167,7 @@ class Debit(NamedTuple):
 class QuotaWait(NamedTuple):
     """The tenant quota with the longer wait, and the time until it allows a request."""
 
-    quota: Literal["rpm", "tpm"]
+    quota: Literal["rpm", "tpm", "max_in_flight"]
     wait_ms: float
 
 
