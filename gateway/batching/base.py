@@ -22,6 +22,10 @@ class SplitError(Exception):
     """The reply cannot be divided with certainty. The message never quotes the reply."""
 
 
+class BrokenResult(SplitError):
+    """The reply holds an error or an empty result, which says nothing about the call's size."""
+
+
 def parse_body(raw: bytes) -> Json | None:
     """A request's JSON object, or None if it is anything else. Large integers stay exact."""
     try:
@@ -96,6 +100,8 @@ class MergedCall(ABC):
     body: bytes
     # Appended to the members' path.
     path_suffix: str = ""
+    # False until the upstream has shown that it numbers the choices of a stream by their prompts.
+    numbers_choices: bool = True
 
     @abstractmethod
     def split(self, raw: bytes, headers: Mapping[str, str]) -> Sequence[Part | None]:
@@ -122,6 +128,8 @@ class Batcher(ABC):
     # The same item always gives the same result and nothing is generated, so results may be
     # shared between equal items or cached, and a lost call may be sent again.
     idempotent: ClassVar[bool] = False
+    # Lower-case request headers that a merged call would ignore, so their requests go alone.
+    lone_headers: ClassVar[frozenset[str]] = frozenset()
 
     @abstractmethod
     def recognise(self, body: Json, profile: Profile) -> BatchInput | None:

@@ -52,6 +52,7 @@ class ChatBatch(Batcher):
     """An input has one item: its conversation."""
 
     name = "chat_batch"
+    lone_headers = frozenset({"x-vllm-priority"})
 
     def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         if not profile.chat_batch:
@@ -61,7 +62,9 @@ class ChatBatch(Batcher):
         size = _conversation_tokens(messages)
         if size is None or not all(map(_carries_over, shared, shared.values())):
             return None
-        if not can_share(shared, _SHARED_LISTS):
+        # Only the ordinary route takes hidden reasoning out of the logprobs as well.
+        hides_reasoning = shared.get("logprobs") and shared.get("include_reasoning") is False
+        if hides_reasoning or not can_share(shared, _SHARED_LISTS):
             return None
         limit = output_limit(shared)
         limit = limit if limit and limit <= MAX_ANSWER_TOKENS else None

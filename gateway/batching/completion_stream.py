@@ -1,6 +1,6 @@
 """Turning one stream of choices for several prompts into one stream per member, as it arrives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +30,8 @@ class _Member:
 class CompletionDemux:
     """`running`: each chunk has its choice's usage so far. `hide_running`: no caller asked.
 
-    `verify_indexes`: the server may join the prompts or number every choice 0, so what seems to be
-    the first member's is held until a second prompt's index shows.
+    With `on_verified`, the server may join the prompts or number every choice 0. What seems to be
+    the first member's is then held until a second prompt's index shows, and that is reported.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class CompletionDemux:
         *,
         running: bool,
         hide_running: bool,
-        verify_indexes: bool,
+        on_verified: Callable[[], None] | None,
     ) -> None:
         self._index_map, self._profile = index_map, profile
         self._running, self._hide_running = running, hide_running
@@ -58,7 +58,7 @@ class CompletionDemux:
         self._final_usage: dict[int, Json] = {}
         self._total: Json | None = None
         self._envelope = b""
-        self._indexes_verified = not verify_indexes
+        self._on_verified = on_verified
         self._held: list[StreamChunk] = []
         self._held_bytes = 0
         self._done = False
@@ -88,7 +88,7 @@ class CompletionDemux:
 
     def _once_verified(self, chunks: list[StreamChunk]) -> list[StreamChunk]:
         self._held += chunks
-        if self._indexes_verified:
+        if not self._on_verified:
             chunks, self._held = self._held, []
             return chunks
         self._held_bytes += sum(len(chunk.data) for chunk in chunks)
@@ -154,7 +154,9 @@ class CompletionDemux:
         for row in rows:
             index = take_index(row, "index", index_map.choice_count)
             number = index_map.owners[index // index_map.n]
-            self._indexes_verified |= index >= index_map.n
+            if self._on_verified and index >= index_map.n:
+                self._on_verified()
+                self._on_verified = None
             if raw_json.is_filled(row.get("text")):
                 if self._finished[index]:
                     raise SplitError("a choice goes on after its end")

@@ -35,6 +35,8 @@ _ALONE_IF_TRUE = (
     "use_beam_search",
     "return_routed_experts",
     "return_cached_tokens_details",
+    "return_hidden_states",
+    "return_spec_tokens_details",
     "verbose",
 )
 _SHARED_LISTS = frozenset(
@@ -93,17 +95,13 @@ class Completions(Batcher):
         *,
         minimal: bool = False,
     ) -> MergedCall:
-        # Holding a stream back delays it, which is worth it only to keep tenants' texts apart.
-        verify_indexes = profile.kind == "generic" and len(set(tenants)) > 1
-        return MergedPrompts(inputs, profile, minimal=minimal, verify_indexes=verify_indexes)
+        return MergedPrompts(inputs, profile, minimal=minimal)
 
 
 class MergedPrompts(MergedChoices):
-    def __init__(
-        self, inputs: Sequence[BatchInput], profile: Profile, *, minimal: bool, verify_indexes: bool
-    ) -> None:
+    def __init__(self, inputs: Sequence[BatchInput], profile: Profile, *, minimal: bool) -> None:
         super().__init__(inputs, profile, _limit(inputs[0].shared))
-        self._verify_indexes = verify_indexes
+        self.numbers_choices = profile.numbers_choices
         self._wants_usage = [bool(batch_input.extra) for batch_input in inputs]
         body = {
             **self._shared,
@@ -131,8 +129,11 @@ class MergedPrompts(MergedChoices):
             self._wants_usage,
             running=self._asked_running or self._added_running,
             hide_running=self._added_running,
-            verify_indexes=self._verify_indexes,
+            on_verified=None if self.numbers_choices else self._verified,
         )
+
+    def _verified(self) -> None:
+        self.numbers_choices = True
 
     def refuses_optional_fields(self, status: int, error: bytes) -> bool:
         return self._added_running and status in (400, 422) and _RUNNING.encode() in error

@@ -18,6 +18,8 @@ class Profile:
     self_hosted: bool = False
     # /completions takes a list of prompts.
     prompt_lists: bool = True
+    # It is known to number a stream's choices by their prompts. Others must show that they do.
+    numbers_choices: bool = False
     # It serves /chat/completions/batch.
     chat_batch: bool = False
     # The usage of a call with several prompts counts only the first of them.
@@ -36,7 +38,11 @@ PROFILES = {
     profile.kind: profile
     for profile in (
         Profile(
-            "openai", ("api.openai.com", "*.api.openai.com"), max_items=2048, max_tokens=300_000
+            "openai",
+            ("api.openai.com", "*.api.openai.com"),
+            max_items=2048,
+            max_tokens=300_000,
+            numbers_choices=True,
         ),
         Profile(
             "azure",
@@ -44,6 +50,7 @@ PROFILES = {
             auth_header="api-key",
             max_items=2048,
             max_tokens=300_000,
+            numbers_choices=True,
             late_annotations=True,
         ),
         Profile(
@@ -64,7 +71,14 @@ PROFILES = {
         Profile(
             "voyage", ("api.voyageai.com",), max_items=1000, max_tokens=120_000, prompt_lists=False
         ),
-        Profile("vllm", max_items=1024, self_hosted=True, chat_batch=True, running_usage=True),
+        Profile(
+            "vllm",
+            max_items=1024,
+            self_hosted=True,
+            numbers_choices=True,
+            chat_batch=True,
+            running_usage=True,
+        ),
         Profile("sglang", self_hosted=True, running_usage=True),
         Profile(
             "tei",
@@ -73,7 +87,13 @@ PROFILES = {
             self_hosted=True,
             prompt_lists=False,
         ),
-        Profile("llamacpp", self_hosted=True, first_prompt_usage=True, choice_usage=True),
+        Profile(
+            "llamacpp",
+            self_hosted=True,
+            numbers_choices=True,
+            first_prompt_usage=True,
+            choice_usage=True,
+        ),
         Profile("ollama", self_hosted=True, prompt_lists=False),
         Profile("generic", self_hosted=True),
     )

@@ -1,6 +1,6 @@
 """A call to an upstream, and its result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
@@ -40,6 +40,10 @@ class Call(msgspec.Struct):
     relay: bool = False
     # The longest pause after a 429 that its requests would wait out. Negative: none.
     max_pause_ms: float = -1
+    # False: a 429 is this one request's own business, and sets no pause or pace for others.
+    shares_pause: bool = True
+    # For a merged stream: told, with the response's headers, that the upstream is still at work.
+    keep_alive: Callable[[Sequence[Header]], None] | None = None
     # None where no limit applies.
     permit: Permit | None = None
     # The adaptive controller that is to learn from it, and then what it learned.

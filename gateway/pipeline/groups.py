@@ -8,7 +8,7 @@ from gateway.bounded import remember
 from gateway.config.file import Upstream
 from gateway.config.settings import MB, Settings
 from gateway.pipeline.diagnostics import Diagnostics
-from gateway.pipeline.learned_limits import LearnedLimits
+from gateway.pipeline.learned_limits import NO_LIMIT, LearnedLimits, SizeLimit
 from gateway.pipeline.request import Request
 from gateway.pipeline.target import Digest, Target
 from gateway.scheduling.adaptive.controller import Controller
@@ -33,6 +33,8 @@ class MergeableGroup(BatchGroup):
     version: int
     # The adaptive controller learns from its calls.
     tuned: bool
+    # What its tenants' requests have shown of the upstream's limits.
+    size_limit: SizeLimit = NO_LIMIT
 
     def fits(self, batchable: BatchInput) -> bool:
         rules = self.rules
@@ -141,6 +143,7 @@ class BatchGroups:
             learned=learned,
             version=learned.version,
             tuned=tuned,
+            size_limit=SizeLimit(learned.max_items, learned.max_tokens),
         )
 
     def _max_tokens(self, batcher: Batcher, batchable: BatchInput, learned: LearnedLimits) -> int:

@@ -17,6 +17,14 @@ class Size(NamedTuple):
     tokens: int
 
 
+class SizeLimit(NamedTuple):
+    items: int | None = None
+    tokens: int | None = None
+
+
+NO_LIMIT = SizeLimit()
+
+
 class SizeRefusal(NamedTuple):
     """A refusal that the size of its call may have caused."""
 

@@ -41,7 +41,7 @@ def is_over_cap(
     return (
         items > (profile.max_items or items)
         # An upstream that takes no list at all would not take the pieces either.
-        or 1 < (learned.max_items or 0) < items
+        or 1 < (group.size_limit.items or 0) < items
         or body_bytes > (profile.max_bytes or body_bytes)
         or batchable.tokens > (profile.max_tokens or batchable.tokens)
     )

@@ -74,6 +74,8 @@ class Response(msgspec.Struct):
     call_ms: float = 0
     # Its share of the call that answered it. A relayed stream has this once it has ended.
     usage: Usage | None = None
+    # It failed alone while others of its batch succeeded, so it is what failed the merged call.
+    failed_batch: bool = False
 
     @classmethod
     def of(cls, error: GatewayError) -> "Response":

@@ -3,7 +3,7 @@
 import structlog
 
 from gateway.apis.usage import UsageReader
-from gateway.batching.base import MergedCall, SplitError
+from gateway.batching.base import BrokenResult, MergedCall, SplitError
 from gateway.batching.usage import Usage, read_usage
 from gateway.config.profiles import Profile
 from gateway.errors import Code, GatewayError
@@ -102,8 +102,8 @@ async def _read_merged(
             _split(call, merged, source, source.decoded(await source.read_all()), result)
     except SplitError as error:
         log.warning("unsplittable_reply", batch_id=call.batch_id, problem=str(error))
-        if call.mode is Mode.NATIVE:
-            result.size_refusal = SizeRefusal()
+        if call.mode is Mode.NATIVE and not isinstance(error, BrokenResult):
+            result.size_refusal = SizeRefusal(doubtful=True)
     streamed = call.pipes and all(pipe.opened or pipe.ended for pipe in call.pipes)
     if not (streamed or (result.responses and all(result.responses))):
         result.failure = Failure(Cause.UNUSABLE, Response.of(GatewayError(Code.upstream_error)))

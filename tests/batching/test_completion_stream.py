@@ -27,12 +27,14 @@ def usage(given, made):
     return {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
 
 
-def merged_for(prompts, asking, kind="generic", minimal=False, tenants=None, **fields):
+def merged_for(prompts, asking, kind="generic", minimal=False, trusted=True, **fields):
     bodies = [
         {"prompt": prompt, "stream": True, **(ASKS if asks else {}), **fields}
         for prompt, asks in zip(prompts, asking, strict=True)
     ]
-    return merge("/v1/completions", bodies, kind, tenants, minimal=minimal)
+    merged = merge("/v1/completions", bodies, kind, minimal=minimal)
+    merged.numbers_choices |= trusted
+    return merged
 
 
 def run(merged, chunks):
@@ -72,7 +74,7 @@ def steps(prompt, sample):
 )
 def test_each_caller_gets_its_own_stream(inputs, n, total, random):
     asking = [random.random() < 0.7 for _ in inputs]
-    merged = merged_for(inputs, asking, tenants=[random.choice("tu") for _ in inputs], n=n)
+    merged = merged_for(inputs, asking, trusted=random.random() < 0.5, n=n)
     sent = json.loads(merged.body)
     assert sent.get("stream_options") == (ASKS["stream_options"] if any(asking) else None)
     scripts = [steps(prompt, sample) for prompt in sent["prompt"] for sample in range(n)]
@@ -243,13 +245,13 @@ def test_a_stream_that_answers_only_the_first_prompt_counts_as_a_refusal():
 
 
 @pytest.mark.parametrize("ending", [b"", DONE, chunk(0, "x" * 2**22)], ids=["eof", "done", "long"])
-def test_an_unknown_server_that_numbers_every_choice_0_mixes_no_tenants(ending):
+def test_an_unknown_server_that_numbers_every_choice_0_mixes_no_callers(ending):
     raw = chunk(0, "for a") + chunk(0, "for b") + ending + chunk(0, "", "stop")
-    assert run(merged_for("ab", [False] * 2, tenants="tu"), [raw]) == ([], bool(ending))
+    assert run(merged_for("ab", [False] * 2, trusted=False), [raw]) == ([], bool(ending))
 
 
 def test_an_unknown_server_is_trusted_once_it_shows_a_second_prompt():
-    demux = merged_for("ab", [False] * 2, tenants="tu", n=2).demux()
+    demux = merged_for("ab", [False] * 2, trusted=False, n=2).demux()
     assert demux.feed(chunk(0, "w") + chunk(1, "x")) == []
     assert [piece.member for piece in demux.feed(chunk(2, "y"))] == [0, 0, 1]
     assert [piece.member for piece in demux.feed(chunk(0, "z"))] == [0]

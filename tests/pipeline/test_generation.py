@@ -50,7 +50,7 @@ async def test_reader_that_stops_holds_up_nobody_and_is_cut_off(launch, upstream
         await response.write(chunk(idle, "", "stop") + chunk(1 - idle, "mine", "stop"))
         return response
 
-    upstream.behave, replica = floods, await launch(**when_full(2))
+    upstream.behave, replica = floods, await launch(**when_full(2), upstream_kind="vllm")
     body = {"model": "m", "prompt": "idle", "max_tokens": 8, **STREAM}
     [busy] = spawn(replica.complete("busy", STREAM, key=None))
     async with http.post(f"{replica.url}/v1/completions", json=body) as idle:
