@@ -1,6 +1,7 @@
 """AES-GCM encryption of what goes through Redis."""
 
 import itertools
+import os
 import secrets
 from functools import lru_cache
 
@@ -8,9 +9,19 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 _NONCE_BYTES = 12
-# Counting on from a random start never repeats in one process, and costs no system call.
-_nonces = itertools.count(secrets.randbits(8 * _NONCE_BYTES - 1))
 _cipher = lru_cache(maxsize=256)(AESGCM)
+_nonces: "itertools.count[int]"
+
+
+def _restart_nonces() -> None:
+    """Counting on from a random start never repeats in one process, and costs no system call."""
+    global _nonces
+    _nonces = itertools.count(secrets.randbits(8 * _NONCE_BYTES - 1))
+
+
+_restart_nonces()
+# A forked child would otherwise repeat its parent's nonces, under the same keys.
+os.register_at_fork(after_in_child=_restart_nonces)
 
 
 def encrypt(secret: bytes, plaintext: bytes, label: bytes) -> bytes:
