@@ -1,7 +1,7 @@
 """Every number that the Python and the Lua share.
 
-redis/scripts.py declares each of them at the top of the step script, under the same name. The order
-of fields comes from the named tuples themselves.
+The Lua uses the same names, and redis/scripts.py fills in their values at load. The order of
+fields comes from the named tuples themselves.
 """
 
 # GCRA's burst tolerance: unspent quota accumulates for this long.
@@ -21,6 +21,8 @@ FADE_MS = 150_000
 RECENT_MS = 10_000
 # A scope's debt can shrink when another group's call is settled, so it is looked at this often.
 RECHECK_MS = 1000
+# Nobody knows when a call will end, so a tenant at its `max_in_flight` is told to wait this long.
+CAP_WAIT_MS = 1000
 
 # How often the stall timeout doubles as more calls go unanswered.
 MAX_DOUBLINGS = 4

@@ -53,6 +53,8 @@ class Flow(NamedTuple):
     token_ms: float = 0
     # The tenant's calls at once that hold only its own requests.
     max_in_flight: int = 0
+    # For a flow that is derived from another tenant's: that tenant, whose cap it shares.
+    derived_from: str = ""
 
     @property
     def priority(self) -> int:
@@ -61,6 +63,11 @@ class Flow(NamedTuple):
     @property
     def tenant(self) -> str:
         return self.id[1:]
+
+    @property
+    def owner(self) -> str:
+        """The tenant whose `max_in_flight` its calls count against."""
+        return self.derived_from or self.tenant
 
 
 class Tuning(NamedTuple):
@@ -141,6 +148,16 @@ class Permit:
     recent_calls: int
     recent_ms: float
     released: bool = False
+
+    @property
+    def capped_owner(self) -> str:
+        """The tenant whose `max_in_flight` it counts against, for a queue that did not grant it."""
+        # Only a replica's own members carry their tenant's policy.
+        for member in self.members:
+            if member.flow.max_in_flight:
+                owner = member.flow.owner
+                return owner if all(other.flow.owner == owner for other in self.members) else ""
+        return ""
 
 
 class Pace(NamedTuple):

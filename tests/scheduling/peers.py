@@ -35,6 +35,12 @@ def flow(tenant="a", priority=NORMAL, **sender):
     return Flow(f"{priority}{tenant.encode().hex():0<16}", **sender)
 
 
+def derived(own):
+    """A flow with no quota that shares the cap of `own`, as that of a retry does."""
+    flow_id = f"{own.priority}{digest(own.tenant, 8)}"
+    return Flow(flow_id, own.weight, max_in_flight=own.max_in_flight, derived_from=own.tenant)
+
+
 def group(
     size=1,
     wait_ms=0,

@@ -14,7 +14,7 @@ from gateway.scheduling.redis import messages
 from gateway.scheduling.redis.link import connect
 from gateway.scheduling.redis.outbox import Outbox
 from gateway.scheduling.redis.scripts import STEP, Stepper
-from tests.scheduling.peers import HIGH, Site, entry, flow, group
+from tests.scheduling.peers import HIGH, Site, derived, entry, flow, group
 
 SEEDS = range(int(os.environ.get("TEST_SCHEDULER_SEEDS", "24")))
 REPLICA = "a" * REPLICA_ID_LENGTH
@@ -64,7 +64,9 @@ class Pair:
 
     async def step(self):
         """Returns whether a batch was flushed."""
-        renewals = [(twin, True, permit.high) for permit, twin in self.running.items()]
+        renewals = [
+            (twin, True, permit.high, permit.capped_owner) for permit, twin in self.running.items()
+        ]
         self._outbox.operations.append(("renew", renewals))
         work = self._outbox.collect(self.now_ms, draining=False)
         command = self._stepper.command(self.limits, work.operations, work.payloads, self.now_ms)
@@ -130,6 +132,7 @@ def random_policy(rng):
         "weight": rng.choice([1, 1, 3, 0.7]),
         "request_ms": rng.choice([0, 0, 140, 2500]),
         "token_ms": rng.choice([0, 0, 0.25, 6]),
+        "max_in_flight": rng.choice([0, 0, 1, 3]),
     }
 
 
@@ -139,7 +142,8 @@ def random_tokens(rng):
 
 def random_flow(rng, tenants):
     name = rng.choice(list(tenants))
-    return flow(name, rng.randrange(3), **tenants[name])
+    own = flow(name, rng.randrange(3), **tenants[name])
+    return derived(own) if rng.random() < 0.15 else own
 
 
 def random_feedback(rng, permit, tenants):

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gateway.scheduling.constants import LENGTH_SPREAD
+from gateway.scheduling.local.caps import Caps
 from gateway.scheduling.local.gcra import PAST
 from gateway.scheduling.local.state import FlowState, GroupState, TenantState
-from gateway.scheduling.model import Entry
+from gateway.scheduling.model import Entry, Priority
+
+_CAPPED_RANK = len(Priority) + 1
 
 
 class BatchBudget(NamedTuple):
@@ -28,7 +31,7 @@ def choose(group: GroupState, order: Iterator[Entry], max_tokens: float) -> list
 
 
 def fair_order(
-    group: GroupState, lead: FlowState, *, only_high: bool, now_ms: float, replicas: int
+    group: GroupState, lead: FlowState, caps: Caps, now_ms: float, replicas: int, *, only_high: bool
 ) -> Iterator[Entry]:
     """The lead's oldest request, then the others by priority and virtual time, within quotas."""
     policy = lead.tenant.policy
@@ -36,9 +39,11 @@ def fair_order(
         yield from group.lanes[lead]
         return
     # The lead's priority comes first: that is how a starved priority gets its share.
+    # Tenants at their `max_in_flight` come after every priority.
     lanes = [
         (
-            -1 if flow.priority == lead.priority else flow.priority,
+            (-1 if flow.priority == lead.priority else flow.priority)
+            + (_CAPPED_RANK if caps.is_reached(flow.tenant.policy) else 0),
             PAST if flow is lead else flow.virtual_time,
             flow.id,
             flow.virtual_time,

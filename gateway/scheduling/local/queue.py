@@ -17,6 +17,7 @@ from collections import deque
 
 from gateway.scheduling.constants import IDLE_MS, MAX_SKIPS, PACED_BACKLOG_MS, RECHECK_MS
 from gateway.scheduling.local.capacity import Capacity
+from gateway.scheduling.local.caps import Caps, capped_owner
 from gateway.scheduling.local.fill import choose, fair_order
 from gateway.scheduling.local.gcra import NO_TOKENS, PAST
 from gateway.scheduling.local.ranking import Ranking
@@ -40,6 +41,7 @@ class Queue:
         """With `replicas` above 1, it keeps to that fraction of every limit."""
         self._replicas = replicas
         self._capacity = Capacity(limits, replicas, first_call_ms)
+        self._caps = Caps(replicas)
         self._entries: dict[Entry, tuple[GroupState, FlowState]] = {}
         self._groups: dict[str, GroupState] = {}
         self._tenants: dict[str, TenantState] = {}
@@ -73,8 +75,9 @@ class Queue:
         flow = self._activate(entry.flow, now_ms)
         group.rules, tenant = rules, flow.tenant
         if tenant.policy != entry.flow:
+            recapped = tenant.capped and tenant.policy.max_in_flight != entry.flow.max_in_flight
             tenant.set_policy(entry.flow, now_ms)
-            if tenant.blocked:
+            if tenant.blocked or recapped:
                 self._timers.set(tenant, tenant.free_at_ms)
         self._entries[entry] = group, flow
         flow.waiting += 1
@@ -110,7 +113,9 @@ class Queue:
     def quota_wait(self, flow: Flow, now_ms: float) -> QuotaWait | None:
         """None unless the tenant's own quota is holding its requests."""
         tenant = self._tenants.get(flow.tenant)
-        return tenant.quota_wait(now_ms) if tenant else None
+        if tenant is None:
+            return None
+        return tenant.quota_wait(now_ms, at_cap=self._caps.is_reached(tenant.policy))
 
     def drain(self) -> None:
         """Nothing that is waiting waits for its batch to fill any longer."""
@@ -121,8 +126,7 @@ class Queue:
 
     def adopt(self, permit: Permit) -> None:
         """Count a call that another queue granted."""
-        self._leases[permit.id] = Lease(permit.high)
-        self._capacity.hold(high=permit.high)
+        self._hold(permit, Lease(permit.high, owner=permit.capped_owner))
 
     def release(self, permit: Permit, feedback: Feedback, now_ms: float) -> None:
         lease = self._leases.pop(permit.id, None)
@@ -140,6 +144,9 @@ class Queue:
         for policy, tokens in feedback.debits:
             flow = self._activate(policy, now_ms)
             self._settle(flow, tokens, flow.tenant.policy.weight, now_ms)
+        for name in self._caps.free(lease.owner) if lease.owner else ():
+            if (tenant := self._tenants.get(name)) and tenant.capped:
+                self._timers.set(tenant, tenant.free_at_ms)
         self._capacity.tokens.charge(used, now_ms, before=estimated)
         if scope := lease.scope:
             scope.in_flight -= 1
@@ -205,7 +212,7 @@ class Queue:
 
     def _rank(self, flow: FlowState) -> None:
         ready = self._ready[flow.priority]
-        if flow.heads and not flow.tenant.blocked:
+        if flow.heads and not (flow.tenant.blocked or flow.tenant.capped):
             if flow not in ready:
                 self._catch_up(flow)
             ready.set(flow, flow.virtual_time, flow.id)
@@ -221,7 +228,7 @@ class Queue:
         self._rank(flow)
 
     def _unblock(self, tenant: TenantState) -> None:
-        tenant.blocked = False
+        tenant.blocked = tenant.capped = False
         for flow in tenant.flows.values():
             self._rank(flow)
 
@@ -253,6 +260,11 @@ class Queue:
             if tenant.blocked or tenant.free_at_ms > now_ms:
                 tenant.blocked = True
                 self._timers.set(tenant, tenant.free_at_ms)
+                ready.discard(flow)
+                continue
+            if self._caps.is_reached(tenant.policy):
+                tenant.capped = True
+                self._caps.wait(tenant.policy)
                 ready.discard(flow)
                 continue
             self._review(group, now_ms)
@@ -294,7 +306,7 @@ class Queue:
         # Lower priorities would slow a call that has a reserved slot in order to be quick.
         reserved = self._capacity.limits.reserved > 0 and lead.priority == Priority.HIGH
         only_high = reserved or allowance < math.inf
-        order = fair_order(group, lead, only_high=only_high, now_ms=now_ms, replicas=self._replicas)
+        order = fair_order(group, lead, self._caps, now_ms, self._replicas, only_high=only_high)
         return choose(group, order, min(rules.max_tokens, allowance - rules.base_tokens)), reason
 
     def _dispatch(self, group: GroupState, lead: FlowState, now_ms: float) -> Permit:
@@ -319,6 +331,8 @@ class Queue:
                 clocks = tenant.request_at_ms, tenant.token_at_ms
                 clocks = tenant.after(clocks, entry.tokens, now_ms, self._replicas)
                 tenant.request_at_ms, tenant.token_at_ms = clocks
+        if lead.tenant.policy.max_in_flight:
+            lease.owner = capped_owner([flow.tenant.policy for flow in estimates])
         lead.tenant.spend_tokens(rules.base_tokens * self._replicas, now_ms)
         tokens = NO_TOKENS
         for flow, estimate in estimates.items():
@@ -352,9 +366,14 @@ class Queue:
         )
         group.in_flight += 1
         group.flushed_at_ms = now_ms
+        self._hold(permit, lease)
+        return permit
+
+    def _hold(self, permit: Permit, lease: Lease) -> None:
         self._leases[permit.id] = lease
         self._capacity.hold(high=lease.high)
-        return permit
+        if lease.owner:
+            self._caps.hold(lease.owner)
 
     def _take(self, entry: Entry) -> tuple[GroupState, FlowState]:
         group, flow = self._entries.pop(entry)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from gateway.scheduling.constants import (
     BURST_MS,
     CALL_SLACK_MS,
+    CAP_WAIT_MS,
     FADE_MS,
     IDLE_MS,
     LEARNED_BURST_MS,
@@ -30,14 +31,18 @@ class TenantState:
     token_at_ms: float = PAST
     # Its flows are unranked until its quota allows more.
     blocked: bool = False
+    # The same, until one of the calls that count against its `max_in_flight` ends.
+    capped: bool = False
     touched_ms: float = PAST
 
     @property
     def free_at_ms(self) -> float:
         return max(self.request_at_ms, self.token_at_ms)
 
-    def quota_wait(self, now_ms: float) -> QuotaWait | None:
-        # A tenant that is still blocked was held until this very moment.
+    def quota_wait(self, now_ms: float, *, at_cap: bool) -> QuotaWait | None:
+        # A tenant that is still capped or blocked was held until this very moment.
+        if (at_cap or self.capped) and self.free_at_ms < now_ms + CAP_WAIT_MS:
+            return QuotaWait("max_in_flight", CAP_WAIT_MS)
         if not self.blocked and self.free_at_ms <= now_ms:
             return None
         wait_ms = max(0, self.free_at_ms - now_ms)
@@ -214,5 +219,7 @@ class Lease:
     high: bool
     group: GroupState | None = None
     scope: ScopeState | None = None
+    # The tenant whose `max_in_flight` it counts against, if any.
+    owner: str = ""
     # Estimated tokens, and the weight at which they were charged.
     charges: dict[FlowState, tuple[int, float]] = field(default_factory=dict)

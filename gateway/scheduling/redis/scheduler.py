@@ -145,7 +145,7 @@ class RedisScheduler:
             lone = len(permit.members) == 1 and not (
                 permit.overlap or permit.backlog or self._pending
             )
-            if lone and not (self.limits.slots or (pace and pace.pause_ms)):
+            if lone and not (self.limits.slots or permit.capped_owner or (pace and pace.pause_ms)):
                 # Probably nobody is waiting for it, and its caller is about to come back.
                 self._membership.wake_soon()
             else:
@@ -282,7 +282,8 @@ class RedisScheduler:
         # An idle replica writes nothing, so that the keys expire.
         if self._pending or self._running:
             rows = [
-                (permit.id, not permit.released, permit.high) for permit in self._running.values()
+                (permit.id, not permit.released, permit.high, permit.capped_owner)
+                for permit in self._running.values()
             ]
             self._outbox.operations.append(("renew", rows))
 

@@ -1,4 +1,4 @@
-"""The Lua scripts, the keys that they use, and the header generated from Python's constants."""
+"""The Lua scripts, the keys that they use, and what Python's constants fill in."""
 
 import hashlib
 import os
@@ -34,10 +34,14 @@ _ARRAYS = {
     "SUBMITTED": messages.Submitted._fields,
     "FACTS": messages.Facts._fields,
 }
+# These are filled in too. As locals they would cost every step, and Lua allows only 200.
+_NUMBERS = {name: value for name, value in vars(constants).items() if name.isupper()} | {
+    f"FLUSH_{policy.name}": policy.value for policy in model.FlushPolicy
+}
 # One chunk of Lua, so each file sees the local names of those before it.
 STEP_FILES = (
-    *("store", "layout", "gcra", "rules", "flows", "lanes", "heads", "fill", "lease", "flush"),
-    *("submit", "withdraw", "release", "heartbeat", "pick", "step"),
+    *("store", "layout", "gcra", "rules", "flows", "caps", "lanes", "heads", "fill", "lease"),
+    *("flush", "submit", "withdraw", "release", "heartbeat", "pick", "step"),
 )
 
 
@@ -52,11 +56,6 @@ def _position(field: re.Match[str]) -> str:
 
 
 def _header() -> Iterator[str]:
-    for name, value in vars(constants).items():
-        if name.isupper():
-            yield f"local {name} = {value!r}"
-    for policy in model.FlushPolicy:
-        yield f"local FLUSH_{policy.name} = {policy:d}"
     # As the digits that start flow ids.
     digits = ", ".join(f'"{priority:d}"' for priority in model.Priority)
     yield f'local PRIORITIES, HIGH = {{ {digits} }}, "{model.Priority.HIGH:d}"'
@@ -69,6 +68,7 @@ def _load(files: Iterable[str], header: Iterable[str] = ()) -> Script:
     sources = ((folder / f"{name}.lua").read_text("utf-8") for name in files)
     text = "\n".join(("#!lua", *header, *sources))
     text = re.sub(rf"\b({'|'.join(_ARRAYS)})\.(\w+)", _position, text)
+    text = re.sub(rf"\b({'|'.join(_NUMBERS)})\b", lambda name: f"({_NUMBERS[name[0]]})", text)
     return Script(text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest())
 
 

@@ -59,7 +59,7 @@ def test_the_order_of_fields():
     kinds = (Limits, Flow, Rules, Tuning, Pace, Feedback, messages.Facts)
     assert {kind.__name__: " ".join(kind._fields) for kind in kinds} == {
         "Limits": "slots reserved call_ms token_ms",
-        "Flow": "id weight request_ms token_ms max_in_flight",
+        "Flow": "id weight request_ms token_ms max_in_flight derived_from",
         "Rules": "max_items max_tokens base_tokens flush by_length scope tuning",
         "Tuning": "size wait_ms max_partial_calls max_calls return_wait_ms "
         "stall_timeout_ms min_busy_calls",

@@ -7,6 +7,7 @@
 -- From layout.lua: has_flag, parse, priority_of, tenant_of.
 -- From gcra.lua: free_at, has_quota, spend_quota.
 -- From rules.lua: group_size.
+-- From caps.lua: is_at_cap.
 -- From lanes.lua: page.
 
 local function next_member(lane)
@@ -44,6 +45,8 @@ local function fair_order(all_lanes, lead, only_high, items, tokens)
     other.at, other.tenant, other.virtual_time = 0, tenant, tenant.flows[priority].virtual_time
     -- The lead's priority comes first: that is how a starved priority gets its share.
     other.rank = priority == priority_of(lead) and -1 or tonumber(priority)
+    -- Tenants at their `max_in_flight` come after every priority.
+    if is_at_cap(tenant) then other.rank = other.rank + #PRIORITIES + 1 end
     if other.flow == lead then
       lane = other
     elseif priority == HIGH or not only_high then

@@ -2,8 +2,8 @@
 --
 -- A flow is one tenant's requests of one priority, and is stored inside its tenant's record. Its
 -- virtual time advances by the tokens that it is served, divided by its weight. A flow is ranked in
--- READY while it has `listed` lanes in HEADS and its tenant is not blocked by its quota.
--- Functions for later files only. Each is safe to repeat.
+-- READY while it has `listed` lanes in HEADS and its tenant is neither blocked by its quota nor
+-- capped by its `max_in_flight`. Functions for later files only. Each is safe to repeat.
 --
 -- From store.lua: READY, TENANT, call, create, edit, max, min, now, root.
 -- From layout.lua: priority_of, tenant_of.
@@ -31,14 +31,22 @@ local function catch_up(id, flow)
   flow.virtual_time = max(flow.virtual_time, root.virtual_clock[priority_of(id)] + flow.unsettled)
 end
 
+-- A tenant with no cap stores neither of the last two fields.
+local function store_policy(tenant, policy)
+  local cap, from = policy[FLOW.max_in_flight], policy[FLOW.derived_from]
+  tenant.weight = policy[FLOW.weight]
+  tenant.request_ms, tenant.token_ms = policy[FLOW.request_ms], policy[FLOW.token_ms]
+  tenant.max_in_flight = cap > 0 and cap or nil
+  tenant.owner = cap > 0 and (from ~= "" and from or tenant_of(policy[FLOW.id])) or nil
+  return tenant
+end
+
 -- Like `flow_of`, but from a Flow array, and it creates what is missing.
 local function activate(policy)
   local id = policy[FLOW.id]
   local name, priority = TENANT .. tenant_of(id), priority_of(id)
-  local tenant = edit_live(TENANT, name) or create(name, {
-    flows = {}, call_at = 0, token_at = 0, touched = now, weight = policy[FLOW.weight],
-    request_ms = policy[FLOW.request_ms], token_ms = policy[FLOW.token_ms],
-  })
+  local tenant = edit_live(TENANT, name)
+    or create(name, store_policy({ flows = {}, call_at = 0, token_at = 0, touched = now }, policy))
   local flow = tenant.flows[priority]
     or { virtual_time = 0, unsettled = 0, waiting = 0, listed = 0, in_flight = 0 }
   tenant.flows[priority] = flow
@@ -49,7 +57,7 @@ end
 local function rank(id)
   local flow, tenant = flow_of(id)
   local priority = priority_of(id)
-  if flow.listed > 0 and not tenant.blocked then
+  if flow.listed > 0 and not (tenant.blocked or tenant.capped) then
     if not flow.ranked then
       catch_up(id, flow)
       flow.ranked, root.ranked[priority] = true, root.ranked[priority] + 1

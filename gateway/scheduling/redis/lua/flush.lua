@@ -7,6 +7,7 @@
 --   spend_tokens.
 -- From rules.lua: flush_reason, group_size, is_full, scope_count_call, scope_spacing.
 -- From flows.lua: edit_live, flow_of.
+-- From caps.lua: capped_owner.
 -- From lanes.lua: lane_head, leading_lanes, scan.
 -- From heads.lua: relist, take.
 -- From fill.lua: choose.
@@ -100,7 +101,7 @@ local function flush(key, lead)
     end
     local lease = {
       slot = true, high = priority == HIGH, group = key, scope = rules[RULES.scope],
-      charges = charges,
+      charges = charges, owner = capped_owner(members),
     }
     grant(lease, members, {
       [FACTS.reason] = reason,

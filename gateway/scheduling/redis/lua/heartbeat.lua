@@ -7,17 +7,21 @@
 -- From rules.lua: is_idle.
 -- From lease.lua: LEASE_MS, REPLICA_MS, alive, hold, is_alive.
 
--- renew({ { permit id, holds a slot?, high? }, ... }): extends this replica's leases. A call that
--- Redis does not know, because it began before a restart or during an outage, counts from now on.
+-- renew({ { permit id, holds a slot?, high?, capped owner or "" }, ... }): extends this replica's
+-- leases. A call that Redis does not know, because it began before a restart or during an outage,
+-- counts from now on.
 operations.renew = function(rows)
   for _, row in ipairs(rows) do
-    local id, slot, high = unpack(row)
+    local id, slot, high, owner = unpack(row)
     local renewed = call("ZADD", LEASES, "XX", "CH", now + LEASE_MS, id) == 1
     if not slot then
       -- It may have been released during an outage, without Redis's knowledge.
       operations.release(id, {})
     elseif not renewed and not read(LEASE .. id) then
-      hold(id, { leader = ME, slot = true, high = high, scope = "", charges = {}, ids = "" })
+      hold(id, {
+        leader = ME, slot = true, high = high, scope = "", charges = {}, ids = "",
+        owner = owner ~= "" and owner or nil,
+      })
     end
   end
   -- Damage of these kinds raises no error elsewhere: it strands a request, or a slot.

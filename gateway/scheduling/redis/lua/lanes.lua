@@ -3,6 +3,7 @@
 -- From store.lua: READY, TENANT, call, min, now, read, root.
 -- From layout.lua: member_flow.
 -- From gcra.lua: free_at, has_quota.
+-- From caps.lua: is_at_cap.
 
 local PAGE = 32
 
@@ -46,9 +47,10 @@ local function leading_lanes(key, group, lead_priority, size)
         if #lane > 0 then
           lane.flow, lane.prefix, lane.more = priority .. tenant, prefix, #lane == 2
           lanes[#lanes + 1] = lane
-          -- A quota may stop all but a tenant's first lane, or that one too.
+          -- A quota may stop all but a tenant's first lane, or that one too. A cap puts it last.
           local record = read(TENANT .. tenant)
-          if free_at(record) <= now and not (counted[tenant] and has_quota(record)) then
+          local may_go = free_at(record) <= now and not is_at_cap(record)
+          if may_go and not (counted[tenant] and has_quota(record)) then
             counted[tenant], certain = true, certain + 1
             if certain == size then return lanes end
           end

@@ -7,6 +7,7 @@
 --
 -- From store.lua: LEASE, ME, NONCE, bulk, bulk_get, call, now, push_pair, put, root, send.
 -- From layout.lua: has_flag.
+-- From caps.lua: hold_cap.
 
 -- A replica expires before its leases, so that what it held is not handed back to it.
 local REPLICA_MS, LEASE_MS = 3000, 4000
@@ -45,6 +46,7 @@ end
 local function hold(id, lease)
   root.in_flight = root.in_flight + 1
   if not lease.high then root.unreserved = root.unreserved + 1 end
+  if lease.owner then hold_cap(lease.owner) end
   call("ZADD", LEASES, now + LEASE_MS, id)
   put(LEASE .. id, lease)
 end

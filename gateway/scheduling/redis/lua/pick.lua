@@ -4,10 +4,11 @@
 -- pick() returns a batch key and a flow id, or nothing. Each run counts the priorities that it
 -- skips, so its result must be flushed.
 --
--- From store.lua: GROUP, ME, READY, TENANT, call, edit, limits, max, min, now, result, root.
+-- From store.lua: CAP, GROUP, ME, READY, TENANT, call, edit, limits, max, min, now, result, root.
 -- From layout.lua: head_key, priority_of, tenant_of.
 -- From gcra.lua: free_at, high_allowance.
 -- From flows.lua: flow_of, rank, set_timer.
+-- From caps.lua: is_at_cap.
 -- From heads.lua: is_open, review.
 
 local NEVER = 2 ^ 52
@@ -31,6 +32,9 @@ local function front(priority)
     if tenant.blocked or free_at(tenant) > now then
       tenant.blocked = true
       set_timer(TENANT .. tenant_of(id), free_at(tenant))
+      rank(id)
+    elseif is_at_cap(tenant) then
+      tenant.capped, edit(CAP .. tenant.owner).waiting[tenant_of(id)] = true, true
       rank(id)
     else
       local head = unpack(call("ZRANGEBYLEX", HEADS, "(" .. id, "(" .. id .. "~", "LIMIT", 0, 1))

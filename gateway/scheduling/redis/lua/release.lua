@@ -6,6 +6,7 @@
 -- From gcra.lua: add_tokens, charge_limit, free_at, spend_tokens.
 -- From rules.lua: scope_learn.
 -- From flows.lua: activate, flow_of, rank, set_timer.
+-- From caps.lua: free_cap.
 
 -- Charges a flow and its tenant for `extra` more tokens, or refunds them if it is negative.
 local function settle(id, extra, weight)
@@ -37,6 +38,7 @@ operations.release = function(id, feedback)
     local _, tenant = activate(policy)
     settle(policy[FLOW.id], debit[DEBIT.tokens], tenant.weight)
   end
+  if lease.owner then free_cap(lease.owner) end
   charge_limit(root, BURST_MS, used, estimated)
   if lease.scope ~= "" then
     local scope, pace = edit(SCOPE .. lease.scope), feedback[FEEDBACK.pace]

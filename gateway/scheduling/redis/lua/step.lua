@@ -42,7 +42,7 @@ local function fire_timers()
     if record and kind == GROUP then
       record.timer_at, changed[id] = 0, true
     elseif record then
-      record.blocked = false
+      record.blocked, record.capped = nil, nil
       for priority in pairs(record.flows) do rank(priority .. id) end
     end
   end

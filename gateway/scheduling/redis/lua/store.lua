@@ -21,7 +21,7 @@ local INBOX, BLOB = ARGV[1], ARGV[3]
 local ME, NONCE, limits, requested, now = unpack(cmsgpack.unpack(ARGV[2]))
 local READY = { ["0"] = READY0, ["1"] = READY1, ["2"] = READY2 }
 -- The kinds of record.
-local GROUP, TENANT, SCOPE, LEASE = "g", "t", "s", "l"
+local GROUP, TENANT, SCOPE, LEASE, CAP = "g", "t", "s", "l", "c"
 
 local call, max, min, sub = redis.call, math.max, math.min, string.sub
 if not now then

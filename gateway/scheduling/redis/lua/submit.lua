@@ -8,7 +8,7 @@
 --   push_pair, root, sub.
 -- From layout.lua: has_flag, head_of, new_member, tenant_of.
 -- From gcra.lua: free_at, repriced.
--- From flows.lua: activate, edit_live, rank, set_timer.
+-- From flows.lua: activate, edit_live, rank, set_timer, store_policy.
 -- From lanes.lua: lane_head.
 -- From heads.lua: is_open.
 
@@ -18,12 +18,15 @@ local writes = { queue = {}, entries = {}, payloads = {} }
 
 local function set_policy(tenant, policy)
   local request_ms, token_ms = policy[FLOW.request_ms], policy[FLOW.token_ms]
-  if tenant.request_ms ~= request_ms or tenant.token_ms ~= token_ms then
+  local recapped = tenant.capped and (tenant.max_in_flight or 0) ~= policy[FLOW.max_in_flight]
+  if tenant.request_ms ~= request_ms or tenant.token_ms ~= token_ms or recapped then
     tenant.call_at = repriced(tenant.call_at, tenant.request_ms, request_ms)
     tenant.token_at = repriced(tenant.token_at, tenant.token_ms, token_ms)
-    if tenant.blocked then set_timer(TENANT .. tenant_of(policy[FLOW.id]), free_at(tenant)) end
+    if tenant.blocked or recapped then
+      set_timer(TENANT .. tenant_of(policy[FLOW.id]), free_at(tenant))
+    end
   end
-  tenant.weight, tenant.request_ms, tenant.token_ms = policy[FLOW.weight], request_ms, token_ms
+  store_policy(tenant, policy)
 end
 
 -- Lists the oldest of the new members of a lane, unless the lane has an older head.

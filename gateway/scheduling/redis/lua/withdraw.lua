@@ -6,6 +6,7 @@
 -- From layout.lua: has_flag, member_arrival, member_flow, member_key, new_member, parse.
 -- From gcra.lua: free_at.
 -- From flows.lua: flow_of.
+-- From caps.lua: is_at_cap.
 -- From heads.lua: relist, take.
 -- From lease.lua: LEASED, forget_entries.
 
@@ -35,18 +36,24 @@ operations.withdraw = function(ids)
   end)
 end
 
+-- A tenant that is still capped or blocked was held until this very moment.
+local function quota_wait(tenant)
+  local quota, wait_ms = tenant.call_at >= tenant.token_at and "rpm" or "tpm", free_at(tenant) - now
+  if (tenant.capped or is_at_cap(tenant)) and wait_ms < CAP_WAIT_MS then
+    quota, wait_ms = "max_in_flight", CAP_WAIT_MS
+  elseif not tenant.blocked and wait_ms <= 0 then
+    return nil
+  end
+  return { [QUOTA_WAIT.quota] = quota, [QUOTA_WAIT.wait_ms] = max(0, wait_ms) }
+end
+
 -- expire: removes those that are still waiting. The caller gets { "expired", entry id } for each,
 -- with a QuotaWait if the tenant's own quota was holding it.
 operations.expire = function(ids)
   each_entry(ids, function(id, member)
     remove(id, member)
     local _, tenant = flow_of(member_flow(member))
-    -- A tenant that is still blocked was held until this very moment.
-    local quota_wait = (tenant.blocked or free_at(tenant) > now) and {
-      [QUOTA_WAIT.quota] = tenant.call_at >= tenant.token_at and "rpm" or "tpm",
-      [QUOTA_WAIT.wait_ms] = max(0, free_at(tenant) - now),
-    } or nil
-    send(ME, { "expired", id, quota_wait }, "")
+    send(ME, { "expired", id, quota_wait(tenant) }, "")
   end)
 end
 
