@@ -33,7 +33,9 @@ def to_entry(body: bytes | None) -> Entry | None:
     except SplitError:
         return None
     # Some servers report a failure under a 200.
-    if "error" in fields or not ("choices" in fields or "content" in fields):
+    if "error" in fields or not any(
+        raw_json.is_filled(fields.get(n)) for n in ("choices", "content")
+    ):
         return None
     return raw_json.members(fields), prefix, counts
 

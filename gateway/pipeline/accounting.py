@@ -72,9 +72,9 @@ def cost(outcome: CallOutcome, usage: Usage) -> int:
     return min(tokens, REFUSED_TOKENS) if outcome is CallOutcome.REFUSED else tokens
 
 
-def _derived_flow(purpose: str, flow: Flow, token_ms: float = 0) -> Flow:
+def _derived_flow(purpose: str, flow: Flow) -> Flow:
     tenant = hashlib.blake2b(purpose.encode(), digest_size=8).hexdigest()
-    return Flow(f"{flow.priority}{tenant}", flow.weight, 0, token_ms)
+    return flow._replace(id=f"{flow.priority}{tenant}", request_ms=0)
 
 
 def follow_up_flow(flow: Flow) -> Flow:
@@ -82,7 +82,7 @@ def follow_up_flow(flow: Flow) -> Flow:
 
     It still keeps to the pace of the tenant's `tpm`, and the tenant is debited afterwards.
     """
-    return _derived_flow(f"follow-up {flow.tenant}", flow, flow.token_ms)
+    return _derived_flow(f"follow-up {flow.tenant}", flow)
 
 
 def retry_flow(flows: Sequence[Flow]) -> Flow:
@@ -91,8 +91,9 @@ def retry_flow(flows: Sequence[Flow]) -> Flow:
     It has no quota, so that one tenant's quota cannot hold up another's request.
     """
     first = min(flows, key=lambda flow: flow.priority)
-    is_shared = any(flow.tenant != first.tenant for flow in flows)
-    return _derived_flow("retry" if is_shared else f"retry {first.tenant}", first)
+    if any(flow.tenant != first.tenant for flow in flows):
+        return _derived_flow("retry", Flow(first.id))
+    return _derived_flow(f"retry {first.tenant}", first._replace(token_ms=0))
 
 
 def allocate(

@@ -45,6 +45,7 @@ log = structlog.get_logger()
 # Larger requests stay out of Redis, and merge only within their replica.
 MAX_PAYLOAD_BYTES = 2**16
 _SPARE_MS = 20
+_MIN_BACKOFF_MS = 50
 # A request that the scheduler lost gets this much more time, but only the first few times.
 _GRACE_MS, _MAX_GRACES = 10_000, 3
 
@@ -115,14 +116,16 @@ class Dispatcher:
         if self.redis and not stays_here and len(request.body) <= MAX_PAYLOAD_BYTES:
             waiter.payload = pack_request(request)
         # Waiting for a batch must not use up the time that it has to wait for capacity.
-        is_hurried = timeout_ms < self.upstream.max_wait_ms + _SPARE_MS
+        is_hurried = (
+            timeout_ms < max(self.upstream.max_wait_ms, group.rules.tuning.wait_ms) + _SPARE_MS
+        )
         waiter.urgent = is_hurried or not request.head.tenant.priority
         return cast("Awaitable[Response]", self._wait(waiter))
 
     def is_limited(self, request: Request) -> bool:
         """Whether a call of this request alone needs a permit."""
         tenant, api = request.head.tenant, request.head.route.api
-        has_quota = tenant.flow.request_ms or tenant.flow.token_ms
+        has_quota = tenant.flow.request_ms or tenant.flow.token_ms or tenant.flow.max_in_flight
         return api.runs_model and bool(has_quota or any(self.sender.limits))
 
     async def permit(self, request: Request) -> Permit:
@@ -141,9 +144,11 @@ class Dispatcher:
 
     async def retry_permit(self, group: MergeableGroup, members: Sequence[Member]) -> Permit:
         """Raises GatewayError."""
-        flow = retry_flow([member.request.flow for member in members])
+        flow, now = retry_flow([member.request.flow for member in members]), now_ms()
+        if all(group.quarantine.holds(member.tenant, now) for member in members):
+            flow = flow._replace(request_ms=group.quarantine.spacing_ms)
         tokens = group.rules.base_tokens + sum(member.input.tokens for member in members)
-        timeout_ms, now = max(member.request.queue_timeout_ms for member in members), now_ms()
+        timeout_ms = max(member.request.queue_timeout_ms for member in members)
         waiter = Waiter(
             *(permit_group(flow, group.rules.scope), flow, 1, tokens, now),
             timeout_ms=timeout_ms,
@@ -217,18 +222,40 @@ class Dispatcher:
     def _respond(self, waiter: BatchWaiter, response: Response, pause_ms: float | None) -> None:
         now = now_ms()
         response.queue_ms = max(0, now - waiter.arrived_ms - response.call_ms)
-        if pause_ms is not None:
+        if pause_ms is not None and self._requeue(waiter, response, pause_ms, now):
+            return
+        if response.status >= 400 and isinstance(waiter.group, MergeableGroup):
+            waiter.group.quarantine.observe(waiter.request.flow.tenant, response, now)
+        self._finish(waiter, response)
+
+    def _requeue(
+        self, waiter: BatchWaiter, response: Response, pause_ms: float, now: float
+    ) -> bool:
+        """After a temporary 429. False if the request cannot wait it out."""
+        waits_alone = bool(waiter.requeues) and response.batch_size == 1
+        if not waits_alone:
             # Kept for whoever times out behind this pause.
             shared = None if response.error else shareable(response, waiter.input.items)
             latest = shared or redacted(response), now + pause_ms
             remember(self._rate_limits, waiter.group.rules.scope, latest)
-            can_wait = may_requeue(pause_ms, waiter.deadline_ms - now, waiter.requeues)
-            if can_wait and not waiter.future.done():
-                waiter.requeues, waiter.request.rpm_charged = waiter.requeues + 1, True
-                waiter.flow = _flow_of(waiter.request)
-                self._enqueue(waiter)
-                return
-        self._finish(waiter, response)
+        if waiter.future.done() or not may_requeue(
+            pause_ms, waiter.deadline_ms - now, waiter.requeues
+        ):
+            return False
+        waiter.requeues, waiter.request.rpm_charged = waiter.requeues + 1, True
+        waiter.flow = _flow_of(waiter.request)
+        waiter.payload = waiter.payload and pack_request(waiter.request, waiter.requeues)
+        if waits_alone:
+            self._loop.call_later(
+                max(pause_ms, _MIN_BACKOFF_MS) / 1000, self._enqueue_if_wanted, waiter
+            )
+        else:
+            self._enqueue(waiter)
+        return True
+
+    def _enqueue_if_wanted(self, waiter: Waiter) -> None:
+        if not waiter.future.done():
+            self._enqueue(waiter)
 
     # What the scheduler reports.
 
@@ -238,14 +265,16 @@ class Dispatcher:
             self._finish(self._dequeue(permit.members[0]), permit)
             return
         self.recorder.flushed(permit.reason)
-        members = []
+        members, group.quarantine.call_ms = [], permit.call_ms
         for entry in permit.members:
             if isinstance(entry, BatchWaiter):
                 self._dequeue(entry)
                 entry.batch_id = permit.id
                 # Its caller may have left so recently that it has not withdrawn yet.
                 if not entry.future.done():
-                    members.append(Member(entry, entry.request, entry.input, entry.relay))
+                    members.append(
+                        Member(entry, entry.request, entry.input, entry.requeues, entry.relay)
+                    )
             elif member := self._remote_member(entry, group):
                 members.append(member)
         self.batches[permit.id] = BatchRunner(self, permit, group, members)
@@ -259,7 +288,7 @@ class Dispatcher:
         except Exception:
             log.exception("guest_unreadable")
             return None
-        return Member(entry, request, batchable) if batchable else None
+        return Member(entry, request, batchable, request.requeues) if batchable else None
 
     def expired(self, entry: Entry, quota_wait: QuotaWait | None) -> None:
         waiter = self._dequeue(entry)
@@ -297,7 +326,7 @@ class Dispatcher:
             self._sampled_id = result.batch_id
             with contextlib.suppress(msgspec.ValidationError):
                 sample = msgspec.convert(result.sample, Sample)
-                waiter.group.learned.controller.observe(sample, now_ms())
+                waiter.group.route.controller.observe(sample, now_ms())
 
     def lost(self, entry: Entry) -> None:
         waiter = self._dequeue(entry)
@@ -326,5 +355,5 @@ def _flow_of(request: Request) -> Flow:
 
 def _quota_error(wait: QuotaWait) -> GatewayError:
     seconds = str(max(1, math.ceil(wait.wait_ms / 1000)))
-    message = f"This tenant has used up its own {wait.quota} quota for the next {seconds} s."
+    message = f"This tenant has used up its own {wait.quota} quota. Try again in {seconds} s."
     return GatewayError(Code.queue_timeout, message, retry_headers=[("Retry-After", seconds)])

@@ -8,6 +8,7 @@ from gateway.bounded import remember
 from gateway.config.file import Upstream
 from gateway.config.settings import MB, Settings
 from gateway.pipeline.diagnostics import Diagnostics
+from gateway.pipeline.isolation import Quarantine
 from gateway.pipeline.learned_limits import NO_LIMIT, LearnedLimits, SizeLimit
 from gateway.pipeline.request import Request
 from gateway.pipeline.target import Digest, Target
@@ -21,6 +22,15 @@ _MAX_TOKENS = 300_000
 _MAX_BYTES_PER_TOKEN = 6
 
 
+@dataclass(slots=True, eq=False)
+class RouteState:
+    """What is known about one route, credential and model, whatever the other parameters."""
+
+    controller: Controller
+    # A merged stream has shown that the upstream numbers its choices.
+    numbers_choices: bool = False
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class MergeableGroup(BatchGroup):
     """A batch group, with what it takes to merge its requests and send them."""
@@ -28,6 +38,8 @@ class MergeableGroup(BatchGroup):
     batcher: Batcher
     target: Target = field(repr=False)
     model: str
+    route: RouteState
+    quarantine: Quarantine
     learned: LearnedLimits
     # The version of `learned` that its rules were made from.
     version: int
@@ -67,7 +79,8 @@ class BatchGroups:
         self._upstream, self._settings, self._profile = upstream, settings, upstream.profile
         self._diagnostics = diagnostics
         self._groups: dict[str, MergeableGroup] = {}
-        self._learned: dict[tuple[str, ...], LearnedLimits] = {}
+        self._routes: dict[tuple[str, ...], RouteState] = {}
+        self._quarantine = Quarantine()
         self._max_items = min(upstream.max_batch_size, self._profile.max_items or 2**31)
 
     def find(
@@ -78,7 +91,11 @@ class BatchGroups:
         batchable: BatchInput,
         now_ms: float,
     ) -> MergeableGroup | None:
-        """None if the request cannot be re-encoded faithfully."""
+        """None if a merged call could not carry the request faithfully."""
+        if batcher.lone_headers and any(
+            n.lower() in batcher.lone_headers for n, _ in target.headers
+        ):
+            return None
         is_private = request.head.tenant.isolate or batcher.mode == "composite"
         tenant = request.flow.tenant if is_private else ""
         kind = (
@@ -88,38 +105,61 @@ class BatchGroups:
         if digest is None:
             return None
         group = self._groups.get(digest.key)
-        if group:
-            group.learned.expire(now_ms)
-        else:
+        if group is None:
             self._diagnostics.new_key(
                 self._upstream.name, target, tenant, batcher, batchable, now_ms
             )
         if group is None or group.version != group.learned.version:
-            group = self._make(digest, target, request.model, batcher, batchable)
+            learned = group.learned if group else LearnedLimits()
+            group = self._make(digest, target, request.model, batcher, batchable, learned)
             remember(self._groups, digest.key, group)
-        tuning = group.learned.controller.tuning
+        tuning = group.route.controller.tuning
         if group.tuned and group.rules.tuning is not tuning:
             # The queue forgets an idle group, and starts it again from here.
             group.rules = group.rules._replace(tuning=tuning)
-        return group
+        return self._for_tenant(group, request.flow.tenant, now_ms)
+
+    def _for_tenant(self, group: MergeableGroup, tenant: str, now_ms: float) -> MergeableGroup:
+        """A tenant with a learned limit joins others who have it. One in quarantine joins none."""
+        limit, rules = group.learned.limit_for(tenant, now_ms), group.rules
+        if self._quarantine.holds(tenant, now_ms):
+            wait_ms = max(self._upstream.max_wait_ms, self._quarantine.spacing_ms)
+            rules = rules._replace(tuning=Tuning(rules.max_items, wait_ms))
+            if self._quarantine.spacing_ms and rules.flush is FlushPolicy.ADAPTIVE:
+                rules = rules._replace(flush=FlushPolicy.FIXED)
+            key = _derived_key(f"quarantine {group.key} {tenant}")
+            group = replace(group, key=key, rules=rules, tuned=False)
+        if limit is NO_LIMIT:
+            return group
+        rules = rules._replace(
+            max_items=min(rules.max_items, limit.items or rules.max_items),
+            max_tokens=min(rules.max_tokens, limit.tokens or rules.max_tokens),
+        )
+        key = _derived_key(f"limited {group.key} {limit}")
+        return replace(group, key=key, rules=rules, size_limit=limit)
 
     def _make(
-        self, digest: Digest, target: Target, model: str, batcher: Batcher, batchable: BatchInput
+        self,
+        digest: Digest,
+        target: Target,
+        model: str,
+        batcher: Batcher,
+        batchable: BatchInput,
+        learned: LearnedLimits,
     ) -> MergeableGroup:
         scope, wait_ms = target.scope(model), self._upstream.max_wait_ms
         composite = batcher.mode == "composite"
         max_items = self._settings.composite_max_size if composite else self._max_items
-        # A composite prompt can be refused for what it says, which tells nothing about others.
-        route = target.path.partition("?")[0][-256:]
-        subject = (digest.key,) if composite else (scope, route, batchable.variant)
-        learned = self._learned.get(subject)
-        if learned is None:
-            learned = LearnedLimits(Controller(max_items, wait_ms))
-            remember(self._learned, subject, learned)
+        # How long a composite call takes depends on its prompt.
+        path = target.path.partition("?")[0][-256:]
+        subject = (digest.key,) if composite else (scope, path, batchable.variant)
+        route = self._routes.get(subject)
+        if route is None:
+            route = RouteState(Controller(max_items, wait_ms))
+            remember(self._routes, subject, route)
         row_bytes = learned.row_bytes or batchable.reply_bytes // len(batchable.items)
         max_items = min(
             max_items,
-            learned.max_items or max_items,
             max(1, MAX_MERGED_REPLY_BYTES // max(1, row_bytes)),
         )
         flush = FlushPolicy.ADAPTIVE if self._settings.adaptive else FlushPolicy.FIXED
@@ -128,31 +168,31 @@ class BatchGroups:
         tuned = flush is FlushPolicy.ADAPTIVE and not batchable.stream
         rules = Rules(
             max_items,
-            self._max_tokens(batcher, batchable, learned),
+            self._max_tokens(batcher, batchable),
             batchable.base_tokens,
             flush,
             self._profile.self_hosted and batcher.idempotent,
             scope,
-            learned.controller.tuning if tuned else Tuning(max_items, wait_ms),
+            route.controller.tuning if tuned else Tuning(max_items, wait_ms),
         )
         return MergeableGroup(
             *(digest.key, rules, digest.secret),
             batcher=batcher,
             target=target,
             model=model,
+            route=route,
+            quarantine=self._quarantine,
             learned=learned,
             version=learned.version,
             tuned=tuned,
-            size_limit=SizeLimit(learned.max_items, learned.max_tokens),
         )
 
-    def _max_tokens(self, batcher: Batcher, batchable: BatchInput, learned: LearnedLimits) -> int:
+    def _max_tokens(self, batcher: Batcher, batchable: BatchInput) -> int:
         upstream, profile = self._upstream, self._profile
         configured = replace(profile, max_tokens=upstream.max_batch_tokens or profile.max_tokens)
         caps = (
             batcher.token_budget(batchable, configured) or _MAX_TOKENS,
             profile.max_bytes and profile.max_bytes // _MAX_BYTES_PER_TOKEN,
-            learned.max_tokens,
             # What a call borrows, everyone waits for: ten seconds' worth at most.
             upstream.tpm and max(1, upstream.tpm // 6),
         )

@@ -1,15 +1,22 @@
-"""Limits on the size of a call, learned from an upstream's refusals. No I/O, no clock."""
+"""Limits on the size of a call, learned from an upstream's refusals. No I/O, no clock.
 
+A refusal may come from one tenant's inputs and not from the upstream's limits, so each tenant
+learns only from calls that held its own requests, and what it has learned soon expires.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.scheduling.adaptive.controller import Controller
 from gateway.upstream.faults import OUTAGE_STATUSES, is_about_tokens
 
-# A learned limit expires, since the upstream may have been upgraded.
-TTL_MS = 300_000
-# A limit learned from 500s expires sooner, and lasts four times as long each time it is relearned.
+TTL_MS = 30_000
+# A limit from refusals that may have been chance lasts this long at first, and four times as long
+# each time that it is learned again.
 DOUBTFUL_TTL_MS = 5000
+# The refusals that it takes to set a limit.
+_CONFIRMATIONS = 2
+_MAX_TENANTS = 256
 
 
 class Size(NamedTuple):
@@ -30,7 +37,7 @@ class SizeRefusal(NamedTuple):
 
     # It spoke of tokens or bytes, and not of the number of items.
     about_tokens: bool = False
-    # It was a server error, which may as well have been chance.
+    # It may as well have been chance, as a 500 or a 429 may.
     doubtful: bool = False
 
 
@@ -40,79 +47,114 @@ def size_refusal(status: int, body: bytes) -> SizeRefusal | None:
     return SizeRefusal(is_about_tokens(status, body), status >= 500)
 
 
+class SizedCall(NamedTuple):
+    size: Size
+    # For each tenant in it, the tokens of its longest item.
+    tenants: Mapping[str, int]
+    # None: the upstream answered it.
+    refusal: SizeRefusal | None
+
+
 @dataclass(slots=True)
-class Evidence:
-    """The calls that it took to answer one batch."""
-
-    refused: list[Size] = field(default_factory=list)
-    accepted: list[Size] = field(default_factory=list)
-    # Whether any refusal was so.
-    about_tokens: bool = False
-    doubtful: bool = False
-
-    def note_refusal(self, size: Size, refusal: SizeRefusal) -> None:
-        self.refused.append(size)
-        self.about_tokens |= refusal.about_tokens
-        self.doubtful |= refusal.doubtful
+class _TenantLimit:
+    limit: SizeLimit = NO_LIMIT
+    # When the limit, or else the suspicion of one, expires.
+    until_ms: float = 0
+    # Refusals toward the next limit, and the smallest of them.
+    refusals: int = 0
+    suspect: Size = field(default=Size(0, 0))
+    doubtful_ttl_ms: float = DOUBTFUL_TTL_MS
 
 
 @dataclass(slots=True, eq=False)
 class LearnedLimits:
-    """What is known about one route, credential and model."""
+    """What is known about the calls of one batch key."""
 
-    controller: Controller
-    max_items: int | None = None
-    max_tokens: int | None = None
-    # Leave out what is optional in a merged call.
-    minimal: bool = False
-    # The size of one item's result, as seen.
+    # The size of one item's result, as seen. `version` changes with it.
     row_bytes: int = 0
-    # Changes whenever rules that were made from it are out of date.
     version: int = 0
-    until_ms: float | None = None
-    _refusals: int = 0
-    _doubtful_ttl_ms: float = DOUBTFUL_TTL_MS
+    # Until then, merged calls leave out the optional fields that the upstream has refused.
+    minimal_until_ms: float = 0
+    _tenants: dict[str, _TenantLimit] = field(default_factory=dict)
 
-    def expire(self, now_ms: float) -> None:
-        if self.until_ms is not None and now_ms >= self.until_ms:
-            self.max_items = self.max_tokens = self.until_ms = None
-            self.minimal = False
-            self.version += 1
+    @property
+    def is_suspicious(self) -> bool:
+        """Whether a batch without refusals could change anything."""
+        return bool(self._tenants)
+
+    def limit_for(self, tenant: str, now_ms: float) -> SizeLimit:
+        known = self._tenants.get(tenant)
+        return known.limit if known and now_ms < known.until_ms else NO_LIMIT
 
     def saw_rows(self, row_bytes: int) -> None:
         if not 0.8 * self.row_bytes <= row_bytes <= 1.25 * self.row_bytes:
             self.row_bytes = row_bytes
             self.version += 1
 
-    def learn_minimal(self, now_ms: float) -> None:
-        self.minimal = True
-        self._learned(now_ms)
+    def update_from(self, calls: Sequence[SizedCall], now_ms: float) -> None:
+        """From the calls of a batch in which no member failed, so that no input was bad.
 
-    def update_from(self, evidence: Evidence, now_ms: float) -> None:
-        """Only for a batch whose every member was answered well in the end.
-
-        Then no input was bad. Size is to blame if all that was refused was larger than all that
-        was accepted, and it happened more than once.
+        Size is to blame if all that was refused was larger than all that was accepted, and it
+        happened more than once.
         """
-        if not evidence.refused:
-            self._refusals = 0
-            if self.until_ms is None:
-                self._doubtful_ttl_ms = DOUBTFUL_TTL_MS
+        refused = [call for call in calls if call.refusal]
+        accepted = [call for call in calls if not call.refusal]
+        if not refused:
+            for call in accepted:
+                self._clear_suspicions(call, now_ms)
             return
-        measure = 1 if evidence.about_tokens else 0
-        accepted = max(size[measure] for size in evidence.accepted)
-        refused = min(size[measure] for size in evidence.refused)
-        self._refusals = self._refusals + len(evidence.refused) if accepted < refused else 0
-        if self._refusals < 2:
-            return
-        self._refusals = 0
-        if evidence.about_tokens:
-            self.max_tokens = accepted
-        else:
-            self.max_items = accepted
-        self._learned(now_ms, self._doubtful_ttl_ms if evidence.doubtful else TTL_MS)
-        self._doubtful_ttl_ms = min(4 * self._doubtful_ttl_ms, TTL_MS)
+        suspects = _suspects(refused)
+        worked = [call.size for call in accepted if not suspects.isdisjoint(call.tenants)]
+        for tenant in suspects if worked else ():
+            own = [call for call in refused if tenant in call.tenants]
+            self._learn(self._state_of(tenant, now_ms), own, worked, now_ms)
 
-    def _learned(self, now_ms: float, ttl_ms: float = TTL_MS) -> None:
-        self.until_ms = now_ms + ttl_ms
-        self.version += 1
+    def _clear_suspicions(self, accepted: SizedCall, now_ms: float) -> None:
+        for tenant in accepted.tenants.keys() & self._tenants.keys():
+            suspect = self._tenants[tenant].suspect
+            is_disproved = (
+                accepted.size.items >= suspect.items or accepted.size.tokens >= suspect.tokens
+            )
+            if is_disproved and self.limit_for(tenant, now_ms) is NO_LIMIT:
+                del self._tenants[tenant]
+
+    def _state_of(self, tenant: str, now_ms: float) -> _TenantLimit:
+        state = self._tenants[tenant] = self._tenants.pop(tenant, _TenantLimit())
+        if len(self._tenants) > _MAX_TENANTS:
+            del self._tenants[next(iter(self._tenants))]
+        if now_ms >= state.until_ms:
+            state.limit, state.refusals, state.until_ms = NO_LIMIT, 0, now_ms + TTL_MS
+        return state
+
+    @staticmethod
+    def _learn(
+        state: _TenantLimit, refused: Sequence[SizedCall], worked: Sequence[Size], now_ms: float
+    ) -> None:
+        refusals = [call.refusal for call in refused if call.refusal]
+        by_tokens = any(refusal.about_tokens for refusal in refusals)
+        measure = Size._fields.index("tokens" if by_tokens else "items")
+        largest = max(size[measure] for size in worked)
+        state.suspect = min((call.size for call in refused), key=lambda size: size[measure])
+        state.refusals = state.refusals + len(refused) if largest < state.suspect[measure] else 0
+        if state.refusals < _CONFIRMATIONS:
+            return
+        state.refusals, ttl_ms = 0, float(TTL_MS)
+        state.limit = state.limit._replace(**{Size._fields[measure]: largest})
+        if any(refusal.doubtful for refusal in refusals):
+            ttl_ms, state.doubtful_ttl_ms = (
+                state.doubtful_ttl_ms,
+                min(4 * state.doubtful_ttl_ms, TTL_MS),
+            )
+        state.until_ms = now_ms + ttl_ms
+
+
+def _suspects(refused: Sequence[SizedCall]) -> set[str]:
+    """The tenants whose own requests may be what made these calls too large.
+
+    One that was refused with no other tenant in its call explains the mixed calls too. Failing
+    that, it is not those whose items are much shorter than the others'.
+    """
+    alone = {tenant for call in refused if len(call.tenants) == 1 for tenant in call.tenants}
+    lengths = [pair for call in refused for pair in call.tenants.items()]
+    longest = max(tokens for _, tokens in lengths)
+    return alone or {tenant for tenant, tokens in lengths if 2 * tokens >= longest}

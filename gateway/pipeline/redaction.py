@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.response import Response
 from gateway.upstream.headers import for_rebuilt_body, retry_headers
@@ -36,6 +38,7 @@ def _quotes_any(error: bytes, items: Iterable[Any]) -> bool:
     except (ValueError, RecursionError):
         text = error.decode(errors="replace")
     words = _NOT_WORD.sub("", text)
+    # The gateway's own reading of the error must stay cheap, so only an input's start is sought.
     openings = (_NOT_WORD.sub("", _text_of(item)[:256])[:_QUOTE_CHARS] for item in items)
     return any(len(opening) >= _MIN_QUOTE_CHARS and opening in words for opening in openings)
 
@@ -49,4 +52,6 @@ def _text_of(item: Any) -> str:
             return str(item[:_QUOTE_CHARS])
         else:
             item = item[-1]
+    if isinstance(item, bytes | msgspec.Raw):
+        return bytes(memoryview(item)[:256]).decode(errors="ignore")
     return item if isinstance(item, str) else ""

@@ -11,7 +11,7 @@ from gateway.pipeline.accounting import CallOutcome
 from gateway.pipeline.call import Call, Result, outcome_of
 from gateway.pipeline.learned_limits import SizeRefusal, size_refusal
 from gateway.pipeline.pacing import DEFAULT_PAUSE_MS
-from gateway.pipeline.redaction import redacted, shareable
+from gateway.pipeline.redaction import MAX_SHARED_ERROR_BYTES, redacted, shareable
 from gateway.pipeline.response import Response
 from gateway.pipeline.retry import Cause, Failure
 from gateway.upstream.client import UpstreamResponse, is_drop
@@ -28,9 +28,13 @@ def no_response(
 ) -> Result:
     if call.inputs:
         log.warning("call_failed", batch_id=call.batch_id, error=error.code.name)
-    # One item may be what brings the connection down.
-    may_retry = call.merged and idempotent and source is None and is_drop(error.__cause__)
-    failure = Failure(Cause.OUTAGE if may_retry else Cause.FINAL, Response.of(error))
+    cause = Cause.FINAL
+    if call.merged and error.code is Code.upstream_timeout:
+        cause = Cause.TIMEOUT
+    elif call.merged and idempotent and source is None and is_drop(error.__cause__):
+        # One item may be what brings the connection down.
+        cause = Cause.OUTAGE
+    failure = Failure(cause, Response.of(error))
     if source:
         return Result(outcome_of(source.status), source.status, failure=failure)
     unreachable = error.code is Code.upstream_unreachable
@@ -38,10 +42,12 @@ def no_response(
 
 
 def final_unless_temporary(
-    call: Call, source: UpstreamResponse, fault: Fault, response: Response
+    call: Call, source: UpstreamResponse, fault: Fault, response: Response, body: bytes = b""
 ) -> Failure:
+    """`body` is the upstream's own, decoded, if `response` no longer has it."""
     if fault is Fault.RATE:
-        pause_ms = retry_after_ms(source.headers, time.time())
+        body = body or response.decoded(MAX_SHARED_ERROR_BYTES) or b""
+        pause_ms = retry_after_ms(source.headers, time.time(), body)
         pause_ms = DEFAULT_PAUSE_MS if pause_ms is None else pause_ms
         if pause_ms <= call.max_pause_ms:
             log.info("paused", batch_id=call.batch_id, pause_ms=round(pause_ms))
@@ -62,12 +68,18 @@ def merged_refusal(
     if may_be_an_item and merged.refuses_optional_fields(status, text):
         return Failure(Cause.OPTION, redacted(error)), None
     if status < 300 or (merged.path_suffix and status in _NO_SUCH_ROUTE):
-        return Failure(Cause.UNUSABLE, redacted(error)), SizeRefusal()
+        return Failure(Cause.UNUSABLE, redacted(error)), SizeRefusal(doubtful=status < 300)
     if may_be_an_item:
         cause = Cause.CONTENT if fault is Fault.CONTENT else Cause.SERVER
         cause = Cause.OUTAGE if status in OUTAGE_STATUSES else cause
         return Failure(cause, redacted(error)), size_refusal(status, text)
-    response = shareable(error, (item for each in call.inputs for item in each.items))
+    # Policies and firewalls answer 403 or 404 for one input's content, and may quote any of it.
+    is_one_tenant = len({request.flow.tenant for request in call.requests}) == 1
+    is_for_all = (
+        status == 401 or fault is not Fault.SHARED or (is_one_tenant and status not in (403, 404))
+    )
+    items = (item for each in call.inputs for item in each.items)
+    response = shareable(error, items) if is_for_all else None
     if response is None and fault is not Fault.RATE:
         return Failure(Cause.CONTENT, redacted(error)), None
-    return final_unless_temporary(call, source, fault, response or redacted(error)), None
+    return final_unless_temporary(call, source, fault, response or redacted(error), text), None

@@ -1,7 +1,8 @@
 """The retry policy: a pure function from a batch's failed calls to what happens next.
 
-One bad input fails a whole merged call, so the usual remedy is bisection. But when every input
-would fail, as in an outage or with a bad shared parameter, bisection doubles the number of calls.
+One bad input fails a whole merged call, so the usual remedy is bisection, which parts tenants from
+each other first. But when every input would fail, as in an outage or with a bad shared parameter,
+bisection doubles the number of calls.
 So until some call has succeeded, members are sent alone as probes, a few more each round.
 """
 
@@ -9,14 +10,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import accumulate, chain
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from gateway.errors import Code
 from gateway.pipeline.response import Response
 
 # When an upstream says that it is down or overloaded, this many failed probes confirm it.
 OUTAGE_PROBES = 3
 # Up to this size, bisecting to the end costs hardly more than sending each member alone.
 _SMALL_BATCH = 8
+# Each level of splitting a call that timed out costs a timeout, so it is split this many ways.
+_TIMEOUT_PARTS = 8
 # The temporary 429s that one request waits out.
 _MAX_REQUEUES = 9
 
@@ -30,10 +35,14 @@ class Cause(Enum):
     OUTAGE = auto()
     # The call succeeded, but its response does not answer these members with certainty.
     UNUSABLE = auto()
+    # The upstream was silent, which one item may also cause.
+    TIMEOUT = auto()
     # An optional field that the gateway added was refused.
     OPTION = auto()
     # A temporary 429.
     RATE_LIMITED = auto()
+    # The second 429 running, though the pause was waited out. The upstream may be counting items.
+    STILL_RATE_LIMITED = auto()
     # Another call would fare no better.
     FINAL = auto()
 
@@ -67,15 +76,25 @@ class History:
     streams: bool = False
     in_flight: int = 0
     successes: int = 0
+    # The upstream has answered some other call since this batch first failed.
+    others_succeed: bool = False
     merged_failures: int = 0
+    timeouts: int = 0
     # Calls of one that failed: those with a 5xx, and all of them by tenant.
     lone_server_errors: int = 0
     lone_failures: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def is_silent(self) -> bool:
+        """Two retries have timed out as well, and nothing shows that any call can succeed."""
+        return self.timeouts > 2 and not (self.successes or self.others_succeed)
+
     def add(self, members: Sequence[HasTenant], failure: Failure | None) -> None:
         if failure is None:
             self.successes += 1
-        elif len(members) == 1:
+            return
+        self.timeouts += failure.response.code is Code.upstream_timeout
+        if len(members) == 1:
             self.lone_failures[members[0].tenant] += 1
             self.lone_server_errors += failure.response.status >= 500
         elif failure.cause is not Cause.OPTION:
@@ -98,28 +117,59 @@ class Step(Generic[M]):
 
 def next_step(failed: Sequence[FailedCall[M]], history: History) -> Step[M]:
     step: Step[M] = Step()
-    undecided = []
+    undecided, finished = [], []
     for call in failed:
         members, cause = call.members, call.failure.cause
         if cause is Cause.FINAL:
-            step.fail.append(call)
-        elif cause is Cause.RATE_LIMITED:
+            finished.append(call)
+        elif cause is Cause.STILL_RATE_LIMITED and len(members) > 1:
+            first, rest = _halves(members)
+            step.calls.append(first)
+            step.requeue.append(FailedCall(rest, call.failure))
+        elif cause in (Cause.RATE_LIMITED, Cause.STILL_RATE_LIMITED):
             step.requeue.append(call)
         elif cause is Cause.OPTION:
             step.calls.append(members)
         elif cause is Cause.UNUSABLE or history.streams:
             # Bisecting would make each level of streams wait for the one before to end.
             step.calls += ([member] for member in members)
+        elif cause is Cause.TIMEOUT:
+            if history.timeouts == 1 or history.successes or history.others_succeed:
+                step.calls += _small_parts(members)
+            else:
+                (step.hold if history.in_flight else step.fail).append(call)
         elif history.successes or (cause is Cause.CONTENT and _is_cheap_to_bisect(history)):
-            middle = len(members) // 2
-            step.calls += filter(None, (members[:middle], members[middle:]))
+            step.calls += filter(None, _halves(members))
         else:
             undecided.append(call)
+    # A request is to blame for its batch's failure only if others succeed, so it waits to see.
+    (step.hold if history.in_flight and not history.successes else step.fail).extend(finished)
     if history.in_flight or step.calls:
-        step.hold = undecided
+        step.hold += undecided
     elif undecided:
         _probe(undecided, history, step)
     return step
+
+
+def _by_tenant(members: Sequence[M]) -> list[list[M]]:
+    tenants: dict[str, list[M]] = {}
+    for member in members:
+        tenants.setdefault(member.tenant, []).append(member)
+    return list(tenants.values())
+
+
+def _halves(members: Sequence[M]) -> tuple[list[M], list[M]]:
+    """If there are several tenants, each is wholly in one half."""
+    tenants, middle = _by_tenant(members), len(members) // 2
+    ordered = list(chain.from_iterable(tenants))
+    boundaries = list(accumulate(map(len, tenants[:-1]))) or [middle]
+    at = min(boundaries, key=lambda boundary: abs(boundary - middle))
+    return ordered[:at], ordered[at:]
+
+
+def _small_parts(members: Sequence[M]) -> list[Sequence[M]]:
+    size = -(-len(members) // _TIMEOUT_PARTS)
+    return [own[at : at + size] for own in _by_tenant(members) for at in range(0, len(own), size)]
 
 
 def _is_cheap_to_bisect(history: History) -> bool:

@@ -19,20 +19,24 @@ from gateway.errors import Code, GatewayError
 from gateway.pipeline.accounting import Payer
 from gateway.pipeline.call import Call, Result
 from gateway.pipeline.groups import MergeableGroup
-from gateway.pipeline.learned_limits import Evidence, Size
+from gateway.pipeline.isolation import is_own_fault
+from gateway.pipeline.learned_limits import TTL_MS, Size, SizedCall, SizeRefusal
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
 from gateway.pipeline.retry import Cause, FailedCall, Failure, History, next_step
 from gateway.pipeline.sender import Sender
+from gateway.pipeline.shared_stream import KEEP_ALIVE, PendingStream
 from gateway.pipeline.streams import Pipe
+from gateway.pipeline.wire import user_agent_of
 from gateway.scheduling.adaptive.latency import Sample
 from gateway.scheduling.model import Entry, Permit, Scheduler
 from gateway.telemetry.recorder import Recorder
 from gateway.upstream.encodings import offering_readable_encodings
+from gateway.upstream.headers import Header
 
 log = structlog.get_logger()
 
-_MERGED_HEADERS = (("Accept-Encoding", "identity"), ("User-Agent", "batchgate"))
+_IDENTITY = ("Accept-Encoding", "identity")
 _REASONS = {reason.value: reason for reason in Reason}
 _MODES = {mode.value: mode for mode in Mode}
 # The labels of batchgate_fallbacks_total.
@@ -40,6 +44,7 @@ _FALLBACKS = {
     Cause.CONTENT: "content_error",
     Cause.SERVER: "server_error",
     Cause.OUTAGE: "server_error",
+    Cause.TIMEOUT: "timeout",
     Cause.UNUSABLE: "unusable_reply",
     Cause.OPTION: "option_refused",
 }
@@ -57,10 +62,14 @@ class Member(msgspec.Struct, eq=False):
     entry: Entry
     request: Payer
     input: BatchInput
+    # The temporary 429s that it has waited out.
+    requeues: int = 0
     # Its response may be handed over before it has ended, if it has a call to itself.
     relay: bool = False
     state: MemberState = MemberState.WAITING
     pipe: Pipe | None = None
+    # Its caller's response, if that had to begin before there was anything to put in it.
+    pending: PendingStream | None = None
     # The task that makes its present call, and everyone in that call.
     task: "asyncio.Task[object] | None" = None
     peers: Sequence["Member"] = ()
@@ -95,6 +104,13 @@ def _waiting(members: Iterable[Member]) -> list[Member]:
     return [member for member in members if member.state is MemberState.WAITING]
 
 
+def _shared_headers(members: Sequence[Member]) -> list[Header]:
+    """Some upstreams admit only their own client, so a User-Agent that all share is kept."""
+    agent = user_agent_of(members[0].request)
+    is_shared = agent and all(user_agent_of(member.request) == agent for member in members)
+    return [_IDENTITY, ("User-Agent", agent if is_shared else "batchgate")]
+
+
 class BatchRunner:
     def __init__(
         self, owner: Owner, permit: Permit, group: MergeableGroup, members: list[Member]
@@ -103,10 +119,13 @@ class BatchRunner:
         self._owner, self._group, self._began_ms = owner, group, now_ms()
         self._reason = _REASONS.get(permit.reason, Reason.FULL)
         self._history = History(len(members), streams=any(m.input.stream for m in members[:1]))
-        self._evidence = Evidence()
+        self._calls: list[SizedCall] = []
         self._sample: Sample | None = None
-        self._minimal = group.learned.minimal
-        self._successes = 0
+        # The 429 that a retry is waiting out, for its members if it waits in vain.
+        self._rate_limit: Response | None = None
+        self._minimal = self._began_ms < group.learned.minimal_until_ms
+        # A member has failed or left, and may have held a bad input.
+        self._is_inconclusive = False
         self.task = asyncio.create_task(self._run())
         # Not a `finally`: a task can be cancelled before it starts.
         self.task.add_done_callback(self._end)
@@ -121,7 +140,7 @@ class BatchRunner:
 
     def _leave(self, member: Member) -> None:
         """A call is cancelled when its last member has left."""
-        member.state = MemberState.LEFT
+        member.state, self._is_inconclusive = MemberState.LEFT, True
         if member.pipe:
             member.pipe.close()
         if member.task and not any(peer.needs_call for peer in member.peers):
@@ -131,9 +150,8 @@ class BatchRunner:
         members = _waiting(self.members)
         if members and (failed := await self._call(members, self.permit)):
             await self._retry(failed)
-        # Only if every member was answered well in the end is it certain that no input was bad.
-        if 1 < len(members) == self._successes:
-            self._group.learned.update_from(self._evidence, now_ms())
+        if self._calls and not self._is_inconclusive:
+            self._group.learned.update_from(self._calls, now_ms())
 
     async def _retry(self, first: FailedCall[Member]) -> None:
         """Carries out the retry policy's steps until no member is waiting."""
@@ -141,12 +159,16 @@ class BatchRunner:
             self._reason = Reason.FALLBACK
             self._owner.recorder.fell_back(label)
         failed, running = [first], set[asyncio.Task[FailedCall[Member] | None]]()
+        failed_ms = now_ms()
         try:
             while True:
                 failed = [FailedCall(left, f) for ms, f in failed if (left := _waiting(ms))]
                 self._history.in_flight = len(running)
+                self._history.others_succeed = self._owner.sender.last_success_ms > failed_ms
                 step = next_step(failed, self._history)
                 for members, failure in step.fail:
+                    blamed = len(members) == 1 and self._history.successes > 0
+                    failure.response.failed_batch = blamed and is_own_fault(failure.response)
                     self._answer_all(members, failure.response)
                 for members, failure in step.requeue:
                     self._answer_all(members, failure.response, failure.pause_ms)
@@ -170,8 +192,11 @@ class BatchRunner:
         try:
             permit = await self._owner.retry_permit(self._group, members)
         except GatewayError as error:
-            return FailedCall(members, Failure(Cause.FINAL, Response.of(error)))
+            return FailedCall(members, Failure(Cause.FINAL, self._rate_limit or Response.of(error)))
         try:
+            if self._history.is_silent:
+                timeout = Response.of(GatewayError(Code.upstream_timeout))
+                return FailedCall(members, Failure(Cause.FINAL, timeout))
             return await self._call(members, permit) if (members := _waiting(members)) else None
         finally:
             self._owner.scheduler.close(permit)
@@ -181,10 +206,11 @@ class BatchRunner:
         group, minimal = self._group, self._minimal
         tuned = group.tuned and permit is self.permit
         call = self._lone_call(members[0]) if len(members) == 1 else self._merged_call(members)
-        call.permit, call.controller = permit, group.learned.controller if tuned else None
+        call.permit, call.controller = permit, group.route.controller if tuned else None
         result = await self._owner.sender.send(call)
         self._sample = self._sample or call.sample
-        self._learn(call, result, minimal=minimal)
+        self._check_rate_limit(members, permit, result)
+        self._learn(members, call, result, minimal=minimal)
         self._history.add(members, None if result.accepted else result.failure)
         closed = asyncio.Event() if result.relay else None
         if result.relay and closed:
@@ -201,19 +227,25 @@ class BatchRunner:
         """A request with a call to itself is sent byte for byte, if its origin is this replica."""
         request = member.request
         if not isinstance(request, Request):
-            return self._new_call([member], _MERGED_HEADERS, request.body)
-        call = self._new_call([member], offering_readable_encodings(request.noise), request.raw)
-        call.relay = member.relay
+            call = self._new_call([member], _shared_headers([member]), request.body)
+        elif member.pending:
+            noise = [each for each in request.noise if each[0].lower() != "accept-encoding"]
+            call = self._new_call([member], [*noise, _IDENTITY], request.raw)
+        else:
+            call = self._new_call([member], offering_readable_encodings(request.noise), request.raw)
+        call.relay, call.shares_pause = member.relay, not member.requeues
         return call
 
     def _merged_call(self, members: list[Member]) -> Call:
         batcher, profile = self._group.batcher, self._owner.sender.endpoint.profile
         inputs, tenants = [m.input for m in members], [m.tenant for m in members]
         merged = batcher.merge(inputs, tenants, profile, minimal=self._minimal)
-        call = self._new_call(members, _MERGED_HEADERS, merged.body)
+        merged.numbers_choices |= self._group.route.numbers_choices
+        call = self._new_call(members, _shared_headers(members), merged.body)
         call.merged, call.mode = merged, _MODES[batcher.mode]
         if self._history.streams:
             call.pipes = [self._open_pipe(member, len(members)) for member in members]
+            call.keep_alive = partial(self._keep_alive, members)
         return call
 
     def _new_call(
@@ -229,19 +261,46 @@ class BatchRunner:
         member.pipe = Pipe(self._group.target.api.usage, on_open, on_hang_up)
         return member.pipe
 
-    def _learn(self, call: Call, result: Result, *, minimal: bool) -> None:
-        learned, inputs = self._group.learned, call.inputs
-        size = Size(sum(len(each.items) for each in inputs), sum(each.tokens for each in inputs))
-        if result.accepted:
-            self._evidence.accepted.append(size)
-            if result.response_bytes and self._group.batcher.idempotent:
-                learned.saw_rows(result.response_bytes // size.items)
-            if call.merged and minimal and not learned.minimal:
-                learned.learn_minimal(now_ms())
-        if result.size_refusal:
-            self._evidence.note_refusal(size, result.size_refusal)
+    def _keep_alive(self, members: Sequence[Member], headers: Sequence[Header]) -> None:
+        for member in members:
+            if member.pipe and member.pipe.opened:
+                member.pipe.write(headers, KEEP_ALIVE, last=False)
+            elif member.pending:
+                member.pending.keep_alive()
+            elif member.state is MemberState.WAITING:
+                shape = self._group.target.api.error_shape
+                member.pending = PendingStream(shape, partial(self._leave, member))
+                self._deliver(member, len(members), Response(200, headers, stream=member.pending))
+
+    def _check_rate_limit(self, members: Sequence[Member], permit: Permit, result: Result) -> None:
+        """A 429 for the first call after a pause suggests that the call's size is what counts."""
+        failure = result.failure
+        is_again = permit.recent_calls <= 1 and any(member.requeues for member in members)
+        if failure and failure.cause is Cause.RATE_LIMITED and is_again and len(members) > 1:
+            result.failure = failure._replace(cause=Cause.STILL_RATE_LIMITED)
+            # It counts once a batch: only a later call can show that larger ones still fail.
+            result.size_refusal = None if self._rate_limit else SizeRefusal(doubtful=True)
+            self._rate_limit = failure.response
+
+    def _learn(
+        self, members: Sequence[Member], call: Call, result: Result, *, minimal: bool
+    ) -> None:
+        group, learned = self._group, self._group.learned
+        items = sum(len(each.items) for each in call.inputs)
+        if result.accepted and result.response_bytes and group.batcher.idempotent:
+            learned.saw_rows(result.response_bytes // items)
+        if call.merged and call.pipes:
+            group.route.numbers_choices |= call.merged.numbers_choices
+        if call.merged and result.accepted and minimal and learned.minimal_until_ms < now_ms():
+            learned.minimal_until_ms = now_ms() + TTL_MS
         if result.failure and result.failure.cause is Cause.OPTION:
             self._minimal = True
+        if result.size_refusal or (result.accepted and (self._calls or learned.is_suspicious)):
+            longest: dict[str, int] = {}
+            for member in members:
+                longest[member.tenant] = max(longest.get(member.tenant, 0), *member.input.sizes)
+            size = Size(items, sum(each.tokens for each in call.inputs))
+            self._calls.append(SizedCall(size, longest, result.size_refusal))
 
     def _answer_all(
         self, members: Sequence[Member], response: Response, pause_ms: float | None = None
@@ -260,7 +319,15 @@ class BatchRunner:
         member.state = MemberState.ANSWERED
         if response.stream is not member.pipe:
             member.pipe = None
-        self._successes += response.status == 200
+        self._is_inconclusive |= response.status != 200 and pause_ms is None
+        if member.pending:
+            member.pending.resolve(response)
+        else:
+            self._deliver(member, size, response, pause_ms)
+
+    def _deliver(
+        self, member: Member, size: int, response: Response, pause_ms: float | None = None
+    ) -> None:
         response.mode = _MODES[self._group.batcher.mode] if size > 1 else Mode.DIRECT
         response.reason, response.batch_id, response.batch_size = self._reason, self.permit.id, size
         response.first_batch_size, response.call_ms = len(self.members), now_ms() - self._began_ms
@@ -277,5 +344,5 @@ class BatchRunner:
             ):
                 self._answer(member, 1, Response.of(GatewayError(Code.internal_error)))
             # Leaves no cycle, so that bodies are freed now and not at the next collection.
-            member.task, member.peers, member.pipe = None, (), None
+            member.task, member.peers, member.pipe, member.pending = None, (), None, None
         self._owner.finished(self)

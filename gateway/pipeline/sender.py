@@ -38,7 +38,7 @@ class Sender:
         url = self.endpoint.url.join("/")
         self._peer = Peer(upstream.name, profile.kind, url.host or "", url.port or 0)
         self.in_flight = 0
-        self.last_call_ms = now_ms()
+        self.last_call_ms, self.last_success_ms = now_ms(), 0.0
 
     def reconfigure(self, upstream: Upstream) -> None:
         self.endpoint.api_key, self.limits = upstream.api_key, limits_of(upstream)
@@ -62,6 +62,8 @@ class Sender:
             result = await send(self.endpoint, call, span.traceparent if span else "")
             return result
         finally:
+            if result.accepted:
+                self.last_success_ms = now_ms()
             if result.relay:
                 call.body = None
                 result.relay.on_close(partial(self._end, call, result, start, span, began_ms))
@@ -115,12 +117,15 @@ class Sender:
         """What the scheduler learns from a batch's call. It learns nothing from other calls."""
         permit, failure = call.permit, result.failure
         pace: Pace | None = None
+        profile = self.endpoint.profile
         if not (permit and call.inputs):
             return NO_FEEDBACK
         if result.accepted:
-            pace = reported_pace(result.headers, self.limits)
-        elif failure and failure.cause is Cause.RATE_LIMITED:
-            pace = pace_after_429(result.headers, failure.pause_ms, permit, self.limits)
+            pace = reported_pace(result.headers, self.limits, profile=profile, permit=permit)
+        elif failure and failure.cause is Cause.RATE_LIMITED and call.shares_pause:
+            pace = pace_after_429(
+                result.headers, failure.pause_ms, permit, self.limits, profile=profile
+            )
         if not (call.controller and result.accepted):
             return Feedback(pace=pace)
         call.sample = Sample.of(permit, sum(len(each.items) for each in call.inputs), took_ms)

@@ -16,6 +16,8 @@ from gateway.scheduling.adaptive.latency import Sample
 from gateway.scheduling.model import Flow
 from gateway.upstream.headers import Header, portable
 
+_MAX_USER_AGENT_CHARS = 1024
+
 
 @dataclass(slots=True)
 class RemoteRequest:
@@ -24,17 +26,28 @@ class RemoteRequest:
     flow: Flow
     queue_timeout_ms: float
     traceparent: str
+    user_agent: str
+    # The temporary 429s that it has waited out.
+    requeues: int
     body: bytes = field(repr=False)
     # What each of its calls has used, for its origin to record.
     usages: list[Usage] = field(default_factory=list)
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_request = msgspec.msgpack.Decoder(tuple[Flow, float, str, bytes]).decode
+_decode_request = msgspec.msgpack.Decoder(tuple[Flow, float, str, str, int, bytes]).decode
 
 
-def pack_request(request: Request) -> bytes:
-    return _encode((request.flow, request.queue_timeout_ms, request.traceparent, request.body))
+def user_agent_of(request: Request | RemoteRequest) -> str:
+    if isinstance(request, RemoteRequest):
+        return request.user_agent
+    agent = next((value for name, value in request.noise if name.lower() == "user-agent"), "")
+    return agent if agent.isascii() and len(agent) <= _MAX_USER_AGENT_CHARS else ""
+
+
+def pack_request(request: Request, requeues: int = 0) -> bytes:
+    head = request.flow, request.queue_timeout_ms, request.traceparent, user_agent_of(request)
+    return _encode((*head, requeues, request.body))
 
 
 def unpack_request(payload: bytes) -> RemoteRequest:
@@ -53,6 +66,7 @@ class RemoteResult(msgspec.Struct, array_like=True):
     batch_size: int
     first_batch_size: int
     call_ms: float
+    failed_batch: bool
     usages: list[Usage]
     # After a temporary 429, how long the upstream asks for.
     pause_ms: float | None
@@ -79,6 +93,7 @@ class RemoteResult(msgspec.Struct, array_like=True):
             response.batch_size,
             response.first_batch_size,
             response.call_ms,
+            response.failed_batch,
             request.usages,
             pause_ms,
             sample,
@@ -93,4 +108,5 @@ class RemoteResult(msgspec.Struct, array_like=True):
         response.mode, response.reason, response.batch_id = self.mode, self.reason, self.batch_id
         response.batch_size, response.first_batch_size = self.batch_size, self.first_batch_size
         response.call_ms, response.usage = self.call_ms, self.usages[-1] if self.usages else None
+        response.failed_batch = self.failed_batch
         return response

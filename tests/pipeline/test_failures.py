@@ -7,8 +7,6 @@ import pytest
 from aiohttp import web
 
 from gateway.batching.embeddings import Embeddings
-from gateway.pipeline.learned_limits import Evidence, LearnedLimits, Size, size_refusal
-from gateway.scheduling.adaptive.controller import Controller
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.upstream import refusal, vector_of
 
@@ -50,7 +48,7 @@ async def test_one_tenants_bad_items_do_not_pass_for_an_outage(launch, upstream)
 
 
 @pytest.mark.parametrize(
-    ("status", "max_calls"), [(400, 35), (401, 1), (404, 1), (500, 33), (503, 4)]
+    ("status", "max_calls"), [(400, 35), (401, 1), (403, 35), (404, 35), (500, 33), (503, 4)]
 )
 async def test_failure_that_is_everyones_is_not_multiplied(launch, upstream, status, max_calls):
     upstream.behave = refusing(lambda call: True, status, "nope")
@@ -185,20 +183,6 @@ async def test_a_passing_outage_sets_no_limit(launch, upstream):
         await embed_all(replica, inputs(2))
     upstream.behave = None
     assert {reply.mode for reply in await embed_all(replica, inputs(2))} == {"native"}
-
-
-def test_a_limit_learned_from_500s_expires_soon_but_ever_later():
-    learned, now_ms, memories_s = LearnedLimits(Controller(8, 20)), 0, []
-    for _ in range(5):
-        evidence = Evidence(accepted=[Size(1, 1)])
-        for items in (4, 2):
-            evidence.note_refusal(Size(items, items), size_refusal(500, b""))
-        learned.update_from(evidence, now_ms)
-        assert learned.max_items == 1
-        memories_s.append((learned.until_ms - now_ms) / 1000)
-        learned.expire(now_ms := learned.until_ms)
-        assert learned.max_items is None
-    assert memories_s == [5, 20, 80, 300, 300]
 
 
 async def test_an_item_that_drops_the_connection_fails_alone(launch, upstream):

@@ -190,8 +190,8 @@ async def test_a_replica_learns_from_a_call_that_another_led(launch, upstream, r
     await asyncio.gather(blocker, calls)
     assert len(upstream.calls) == 2
     for replica in replicas:
-        [learned] = replica.planner.groups._learned.values()
-        assert learned.controller._estimates.latency.baseline.items == 2
+        [route] = replica.planner.groups._routes.values()
+        assert route.controller._estimates.latency.baseline.items == 2
 
 
 async def test_what_was_learned_outlasts_an_idle_spell(launch):
@@ -199,6 +199,6 @@ async def test_what_was_learned_outlasts_an_idle_spell(launch):
     for text in inputs(4):
         await embed_all(replica, [text])
     [group] = replica.planner.groups._groups.values()
-    learned = group.learned.controller.tuning
+    learned = group.route.controller.tuning
     await embed_all(replica, ["next"])
     assert group.rules.tuning is learned
