@@ -53,6 +53,7 @@ class SizedCall(NamedTuple):
     tenants: Mapping[str, int]
     # None: the upstream answered it.
     refusal: SizeRefusal | None
+    ended_ms: float
 
 
 @dataclass(slots=True)
@@ -63,6 +64,7 @@ class _TenantLimit:
     # Refusals toward the next limit, and the smallest of them.
     refusals: int = 0
     suspect: Size = field(default=Size(0, 0))
+    counted_ms: float = 0
     doubtful_ttl_ms: float = DOUBTFUL_TTL_MS
 
 
@@ -135,7 +137,10 @@ class LearnedLimits:
         measure = Size._fields.index("tokens" if by_tokens else "items")
         largest = max(size[measure] for size in worked)
         state.suspect = min((call.size for call in refused), key=lambda size: size[measure])
-        state.refusals = state.refusals + len(refused) if largest < state.suspect[measure] else 0
+        # Batches that failed together do not confirm each other.
+        later = sum(call.ended_ms >= state.counted_ms for call in refused)
+        state.refusals = state.refusals + later if largest < state.suspect[measure] else 0
+        state.counted_ms = now_ms
         if state.refusals < _CONFIRMATIONS:
             return
         state.refusals, ttl_ms = 0, float(TTL_MS)

@@ -117,7 +117,7 @@ class Step(Generic[M]):
 
 def next_step(failed: Sequence[FailedCall[M]], history: History) -> Step[M]:
     step: Step[M] = Step()
-    undecided, finished = [], []
+    undecided, silent, finished = [], [], []
     for call in failed:
         members, cause = call.members, call.failure.cause
         if cause is Cause.FINAL:
@@ -137,7 +137,7 @@ def next_step(failed: Sequence[FailedCall[M]], history: History) -> Step[M]:
             if history.timeouts == 1 or history.successes or history.others_succeed:
                 step.calls += _small_parts(members)
             else:
-                (step.hold if history.in_flight else step.fail).append(call)
+                silent.append(call)
         elif history.successes or (cause is Cause.CONTENT and _is_cheap_to_bisect(history)):
             step.calls += filter(None, _halves(members))
         else:
@@ -148,6 +148,8 @@ def next_step(failed: Sequence[FailedCall[M]], history: History) -> Step[M]:
         step.hold += undecided
     elif undecided:
         _probe(undecided, history, step)
+    # They get no second retry unless some call succeeds.
+    (step.hold if history.in_flight or step.calls else step.fail).extend(silent)
     return step
 
 

@@ -268,6 +268,8 @@ class BatchRunner:
             elif member.pending:
                 member.pending.keep_alive()
             elif member.state is MemberState.WAITING:
+                # The handler drops its request's body once the response has begun.
+                member.request = copy(member.request)
                 shape = self._group.target.api.error_shape
                 member.pending = PendingStream(shape, partial(self._leave, member))
                 self._deliver(member, len(members), Response(200, headers, stream=member.pending))
@@ -300,7 +302,7 @@ class BatchRunner:
             for member in members:
                 longest[member.tenant] = max(longest.get(member.tenant, 0), *member.input.sizes)
             size = Size(items, sum(each.tokens for each in call.inputs))
-            self._calls.append(SizedCall(size, longest, result.size_refusal))
+            self._calls.append(SizedCall(size, longest, result.size_refusal, now_ms()))
 
     def _answer_all(
         self, members: Sequence[Member], response: Response, pause_ms: float | None = None

@@ -66,7 +66,8 @@ async def test_a_tenant_that_keeps_failing_batches_is_batched_apart(launch, upst
     for _ in range(3):
         upstream.calls.clear()
         failed, replies = await asyncio.gather(
-            careless.embed("bad", tenant="careless"), embed_all(careful, inputs(3), tenant="careful")
+            careless.embed("bad", tenant="careless"),
+            embed_all(careful, inputs(3), tenant="careful"),
         )
         assert failed.status == 400
     assert sorted(len(call.items) for call in upstream.calls) == [1, 3]
@@ -131,7 +132,9 @@ async def test_a_passing_run_of_429s_leaves_batches_whole(launch, upstream):
     replica = await launch(**FIXED, upstream_rpm=6000)
     await embed_all(replica, inputs(8))
     assert [len(call.items) for call in upstream.calls[:3]] == [8, 8, 4]
-    assert {r.headers["X-Batchgate-Batch-Size"] for r in await embed_all(replica, inputs(8))} == {"8"}
+    assert {r.headers["X-Batchgate-Batch-Size"] for r in await embed_all(replica, inputs(8))} == {
+        "8"
+    }
 
 
 async def test_a_lone_requests_later_429s_pause_nobody_else(launch, upstream, queue):

@@ -1,5 +1,7 @@
 """Whose calls a refusal for size may limit, and for how long."""
 
+import math
+
 from gateway.pipeline.learned_limits import (
     NO_LIMIT,
     LearnedLimits,
@@ -13,8 +15,8 @@ from gateway.pipeline.learned_limits import (
 REFUSED = SizeRefusal()
 
 
-def call(items, refusal=None, **longest):
-    return SizedCall(Size(items, items * max(longest.values())), longest, refusal)
+def call(items, refusal=None, at_ms=math.inf, **longest):
+    return SizedCall(Size(items, items * max(longest.values())), longest, refusal, at_ms)
 
 
 def test_a_limit_learned_from_500s_expires_soon_but_ever_later():
@@ -61,3 +63,10 @@ def test_refusals_far_apart_or_with_no_success_set_no_limit():
         learned.update_from([call(8, REFUSED, a=1), call(4, a=1)], now_ms)
         learned.update_from([call(8, REFUSED, a=1), call(4, REFUSED, a=1)], now_ms)
     assert learned.limit_for("a", 40_000) is NO_LIMIT
+
+
+def test_batches_that_were_refused_together_count_once():
+    learned = LearnedLimits()
+    for now_ms in (10, 11):
+        learned.update_from([call(8, REFUSED, at_ms=5, a=1), call(4, a=1)], now_ms)
+    assert learned.limit_for("a", 11) is NO_LIMIT

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from gateway.errors import Code, GatewayError
 from gateway.pipeline.response import Response
 from gateway.pipeline.retry import Cause, FailedCall, Failure, History, may_requeue, next_step
 
 RETRIED = (Cause.CONTENT, Cause.SERVER, Cause.OUTAGE)
+THROTTLED = (Cause.RATE_LIMITED, Cause.STILL_RATE_LIMITED)
 
 
 @dataclass(eq=False)
@@ -32,7 +34,7 @@ class Upstream:
 
     def answer(self, members, number):
         if number in self.throttled:
-            return Cause.RATE_LIMITED
+            return THROTTLED[number % 2]
         if self.always:
             return self.always
         if len(members) > 1 and self.refuses_option:
@@ -66,11 +68,12 @@ def drive(members, upstream, chance, *, streams=False, hang_ups=0):
             call = running.pop()
             cause = upstream.answer(call, len(run.calls))
             run.calls.append((call, cause))
-            if len(call) == 1 and cause in RETRIED:
+            response = Response(429 if cause in THROTTLED else 500)
+            if cause is Cause.TIMEOUT:
+                response = Response.of(GatewayError(Code.upstream_timeout))
+            if len(call) == 1 and cause in (*RETRIED, Cause.TIMEOUT):
                 cause = Cause.FINAL
-            failure = cause and Failure(
-                cause, Response(429 if cause is Cause.RATE_LIMITED else 500)
-            )
+            failure = cause and Failure(cause, response)
             history.add(call, failure)
             left = [member for member in call if failure and chance.random() < hang_ups]
             run.end(left, "left")
@@ -94,13 +97,14 @@ def random_case(chance):
     tenants, bad_share = "abcd"[: chance.randint(1, 4)], chance.choice((0, 0.03, 0.3, 1))
     members = [
         Member(
-            chance.choice(tenants), chance.choice(RETRIED) if chance.random() < bad_share else None
+            chance.choice(tenants),
+            chance.choice((*RETRIED, Cause.TIMEOUT)) if chance.random() < bad_share else None,
         )
         for _ in range(chance.choice((2, 3, 8, 9, chance.randint(2, 70))))
     ]
     return members, Upstream(
         max_size=chance.choice((math.inf, math.inf, 1, 5, 16)),
-        always=chance.choice((None,) * 12 + RETRIED),
+        always=chance.choice((*[None] * 12, *RETRIED, Cause.TIMEOUT)),
         merged=chance.choice((None, None, None, Cause.UNUSABLE)),
         refuses_option=chance.random() < 0.2,
         throttled=frozenset(chance.sample(range(20), chance.choice((0, 0, 3)))),
@@ -118,14 +122,16 @@ def test_every_member_ends_once_and_fairly_whatever_the_upstream_does(first_seed
         assert len(run.calls) <= 2 * len(members), seed
         alone = Counter(call[0] for call, cause in run.calls if len(call) == 1)
         assert set(alone.values()) <= {1}, seed
-        probes = [call for call, cause in run.calls if len(call) == 1 and cause in RETRIED]
+        probes = [call for call, cause in run.calls if len(call) == 1 and cause not in THROTTLED]
         is_outage = len(probes) >= 3 and all(cause for _, cause in run.calls)
         for member, how in run.ends.items():
             last, cause = [each for each in run.calls if member in each[0]][-1]
             assert (how == "answered") == (cause is None), seed
-            assert how == "left" or (how == "requeued") == (cause is Cause.RATE_LIMITED), seed
+            assert how == "left" or (how == "requeued") == (cause in THROTTLED), seed
             if how == "failed" and len(last) > 1:
-                assert is_outage and cause is Cause.OUTAGE, seed
+                is_silent = sum(each is Cause.TIMEOUT for _, each in run.calls) > 1
+                assert all(each for _, each in run.calls), seed
+                assert (is_outage and cause is Cause.OUTAGE) or is_silent, seed
 
 
 @pytest.mark.parametrize("fault", RETRIED)
@@ -181,3 +187,17 @@ def test_a_429_is_waited_out_within_the_deadline_and_not_for_ever(
     pause_ms, time_left_ms, requeues, waits
 ):
     assert may_requeue(pause_ms, time_left_ms, requeues) is waits
+
+
+def test_other_tenants_are_clear_of_a_bad_input_after_one_retry():
+    members = [Member("good") for _ in range(40)]
+    members[7:7] = [Member("bad", Cause.CONTENT), Member("bad")]
+    run = drive(members, Upstream(), random.Random(0))
+    assert [len(call) for call, _ in run.calls if members[0] in call] == [42, 40]
+
+
+@pytest.mark.parametrize("size", [2, 9, 256])
+def test_a_silent_upstream_costs_each_member_one_further_call(size):
+    members = [Member("ab"[at % 2]) for at in range(size)]
+    run = drive(members, Upstream(always=Cause.TIMEOUT), random.Random(size))
+    assert set(Counter(member for call, _ in run.calls for member in call).values()) == {2}
