@@ -10,7 +10,7 @@ from gateway.config.values import Address
 Topology = Literal["single", "sentinel", "cluster"]
 
 _TOPOLOGIES: dict[str, Topology] = {"": "single", "sentinel": "sentinel", "cluster": "cluster"}
-_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_server_name")
 _SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
 _NODE = re.compile(r"(?:([\w.-]+)|\[([\w:.%]+)\])(?::([0-9]+))?")
 

@@ -39,7 +39,6 @@ PACE_MEMORY_MS = 30_000
 
 # The rest concerns Redis only.
 KEY_TTL_MS = 10_000
-MAX_INBOX_MESSAGES = 10_000
 # In hex digits. An entry id starts with the id of its origin.
 BATCH_KEY_LENGTH = 32
 TENANT_ID_LENGTH = 16

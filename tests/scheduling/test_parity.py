@@ -70,7 +70,7 @@ class Pair:
         self._outbox.operations.append(("renew", renewals))
         work = self._outbox.collect(self.now_ms, draining=False)
         command = self._stepper.command(self.limits, work.operations, work.payloads, self.now_ms)
-        wake_ms, _, replies = await self._link.call(*command)
+        wake_ms, _, replies, _ = await self._link.call(*command)
         assert wake_ms != STATE_DROPPED
         received = [messages.decode_message(header) for header in replies[::2]]
         twins = [message for message in received if isinstance(message, messages.Granted)]

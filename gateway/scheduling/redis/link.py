@@ -6,8 +6,10 @@ Nothing here retries or reconnects: a script that is replayed repeats its effect
 
 import asyncio
 import contextlib
+import ipaddress
 import itertools
-from collections.abc import Sequence
+import ssl
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from redis.asyncio.connection import Connection, SSLConnection
@@ -87,6 +89,48 @@ def accepted(reply: Any) -> Any:
     return reply
 
 
+class _NamedConnection(SSLConnection):
+    """TLS to a server whose certificate must be valid for one of these names."""
+
+    def __init__(self, names: list[str], **arguments: Any) -> None:
+        super().__init__(ssl_cert_reqs="required", ssl_check_hostname=True, **arguments)
+        self._names, self._name = names, names[0]
+
+    def _connection_arguments(self) -> Mapping[str, Any]:
+        return {**super()._connection_arguments(), "server_hostname": self._name}
+
+    async def _connect(self) -> None:
+        for name in self._names:
+            self._name = name
+            try:
+                await super()._connect()  # type: ignore[no-untyped-call]
+                return
+            except ssl.SSLCertVerificationError:
+                if name == self._names[-1]:
+                    raise
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _server_names(address: RedisAddress, node: Address) -> list[str]:
+    """Clusters and Sentinels announce addresses, while certificates usually name hosts.
+
+    So an address may also prove a name that the operator wrote in the URL, and no other.
+    """
+    if not _is_ip(node.host):
+        return [node.host]
+    if chosen := address.options.get("ssl_server_name"):
+        return [chosen]
+    seeds = () if node in address.nodes else address.nodes
+    return [*dict.fromkeys(seed.host for seed in seeds if not _is_ip(seed.host)), node.host]
+
+
 async def connect(address: RedisAddress, node: Address, *, sentinel: bool = False) -> Link:
     options = address.options
     arguments: dict[str, Any] = {
@@ -103,7 +147,12 @@ async def connect(address: RedisAddress, node: Address, *, sentinel: bool = Fals
         "driver_info": None,
     }
     tls: dict[str, Any] = {name: path for name, path in options.items() if name.startswith("ssl_")}
-    connection = SSLConnection(**tls, **arguments) if address.tls else Connection(**arguments)
+    tls.pop("ssl_server_name", None)
+    connection = (
+        _NamedConnection(_server_names(address, node), **tls, **arguments)
+        if address.tls
+        else Connection(**arguments)
+    )
     link = Link(connection)
     try:
         async with asyncio.timeout(CONNECT_TIMEOUT_S * (2 if address.tls else 1)):

@@ -6,7 +6,7 @@ nothing left over from before can be mistaken for new.
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -15,7 +15,6 @@ from gateway.config.redis_url import RedisAddress
 from gateway.config.values import Address
 from gateway.scheduling.constants import (
     KEY_TTL_MS,
-    MAX_INBOX_MESSAGES,
     REPLICA_ID_LENGTH,
     STATE_DROPPED,
 )
@@ -36,6 +35,7 @@ _CHECK_S = 0.25
 _CHECKS_PER_HEARTBEAT = 4
 _MAX_SILENT_CHECKS = 4
 _INBOX_BLOCK_MS = 2000
+_MAX_INBOX_MESSAGES = 10_000
 _MAX_SIDE_CALLS = 4096
 # A script that keeps failing, as under an ACL that lacks a command, would never answer anyone.
 _MAX_DROPS = 3
@@ -91,10 +91,12 @@ class Membership:
             for script in (STEP, CACHE_PUT):
                 await main.call("SCRIPT", "LOAD", script.text)
             retire = [("retire", predecessor)] if predecessor else []
-            while (await main.call(*self._stepper.command(limits, retire, b"")))[
-                0
-            ] == STATE_DROPPED:
+            while True:
+                wake_ms, *_, forwards = await main.call(*self._stepper.command(limits, retire, b""))
+                if wake_ms != STATE_DROPPED:
+                    break
                 self._count_drop()
+            await self._forward(forwards)
             # Replicas are counted as subscribers, which takes no key. An ACL may refuse it.
             await presence.run([("SSUBSCRIBE", self._presence)])
 
@@ -165,11 +167,7 @@ class Membership:
                 work.operations.insert(0, ("retire", self.replica))
             commands = [command for command, _ in side]
             # Results go before the step that closes their lease: see heartbeat.lua's `check`.
-            for replica, header, blob in work.messages:
-                inbox = f"{self._prefix}inbox:{replica}"
-                fields = "h", header, "b", blob
-                commands.append(("XADD", inbox, "MAXLEN", "~", MAX_INBOX_MESSAGES, "*", *fields))
-                commands.append(("PEXPIRE", inbox, KEY_TTL_MS))
+            commands += self._to_inboxes(work.messages)
             steps, self._timer_fired = bool(work.operations) or self._timer_fired, False
             if steps:
                 commands.append(
@@ -180,7 +178,24 @@ class Membership:
                 if then:
                     then(reply)
             if steps:
-                self._stepped(*accepted(replies[-1]))
+                wake_ms, replicas, messages, forwards = accepted(replies[-1])
+                self._stepped(wake_ms, replicas, messages)
+                await self._forward(forwards)
+
+    def _to_inboxes(self, messages: Iterable[tuple[str, bytes, bytes]]) -> Iterator[Command]:
+        """A refusal is ignored: the owner of an inbox of the wrong type moves to a new one."""
+        for replica, header, blob in messages:
+            inbox = f"{self._prefix}inbox:{replica}"
+            yield "XADD", inbox, "MAXLEN", "~", _MAX_INBOX_MESSAGES, "*", "h", header, "b", blob
+            yield "PEXPIRE", inbox, KEY_TTL_MS
+
+    async def _forward(self, forwards: list[list[bytes]]) -> None:
+        """The script cannot write to inboxes, because it cannot declare their keys in advance."""
+        if forwards:
+            messages = (
+                (to.decode(errors="replace"), header, blob) for to, header, blob in forwards
+            )
+            await self._links[0].run(list(self._to_inboxes(messages)))
 
     def _stepped(self, wake_ms: int, replicas: int, messages: list[bytes]) -> None:
         if self._timer:

@@ -87,7 +87,7 @@ class Stepper:
 
     def __init__(self, prefix: str, replica: str) -> None:
         keys = [prefix + name for name in _KEY_NAMES]
-        self._start: Command = ("EVALSHA", STEP.sha, len(keys), *keys, prefix + "inbox:")
+        self._start: Command = ("EVALSHA", STEP.sha, len(keys), *keys)
         self._replica = replica
 
     def command(

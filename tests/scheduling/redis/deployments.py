@@ -1,8 +1,10 @@
-"""Real servers in each topology. All want a password, and give the gateway a restricted user."""
+"""Real servers in each topology. All want a password, and give the gateway the documented user."""
 
 import contextlib
 import functools
+import re
 import subprocess
+from pathlib import Path
 from urllib.parse import quote, urlencode
 
 import redis
@@ -15,7 +17,9 @@ from tests.support.waiting import until
 ADMIN_PASSWORD, SENTINEL_PASSWORD = "admin-word", "sentinel-word"
 USER, PASSWORD = "gate", "p@ss/w:rd+?"
 LOGIN = f"{USER}:{quote(PASSWORD, safe='')}"
-_RIGHTS = ("on", f">{PASSWORD}", "~batchgate:*", "&batchgate:*", "+@all", "-@dangerous")
+_DOCS = (Path(__file__).parents[3] / "docs/redis.md").read_text("utf-8")
+[ACL_RECIPE] = re.findall(r"^ACL SETUSER .*", _DOCS, re.MULTILINE)
+_RIGHTS = ACL_RECIPE.replace("PASSWORD", PASSWORD).split()[3:]
 
 
 @functools.cache

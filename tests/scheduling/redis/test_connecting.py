@@ -1,12 +1,20 @@
 """REDIS_URL, passwords and TLS. The contract suite already logs in as a restricted user."""
 
+import re
+from urllib.parse import urlencode
+
 import pytest
+import redis.asyncio
 from structlog.testing import capture_logs
 
 from gateway.config.redis_url import parse_redis_url
-from gateway.scheduling.redis.link import LinkError, locate
+from gateway.config.values import Address
+from gateway.scheduling.model import Limits
+from gateway.scheduling.redis.link import LinkError, connect, locate
+from gateway.scheduling.redis.scripts import CACHE_PUT, Stepper
 from tests.scheduling.peers import NEVER_MS, answer_to, group
 from tests.scheduling.redis.deployments import (
+    ACL_RECIPE,
     ADMIN_PASSWORD,
     LOGIN,
     SENTINEL_PASSWORD,
@@ -131,6 +139,40 @@ async def test_a_user_without_channels_still_takes_part(fragile):
     await assert_carries_a_batch(fragile)
 
 
+async def test_the_documented_acl_allows_everything_that_the_gateway_does(fragile):
+    server = fragile.deployment.servers[0]
+    await server.command(*ACL_RECIPE.split())
+    fragile.url = f"redis://batchgate:PASSWORD@127.0.0.1:{server.port}/1"
+    await assert_carries_a_batch(fragile)
+    scheduler = fragile.peers[0].scheduler
+    await until(lambda: scheduler.replicas == 2)
+    cache = fragile.prefix + "cache", fragile.prefix + "cache-order"
+    scheduler.tell(("SET", fragile.prefix + "warm", 1, "PX", 1000))
+    scheduler.tell(("EVALSHA", CACHE_PUT.sha, 2, *cache, 1000, 1, "evicted", "value"))
+    await fragile.peers[0].settle()
+    assert await server.command("ACL", "LOG") == []
+
+
+async def test_the_script_touches_only_the_keys_that_it_declares(fragile):
+    server, touched = fragile.deployment.servers[0], set()
+    address = {"host": "127.0.0.1", "port": server.port, "protocol": 2, **server.client}
+    async with redis.asyncio.Redis(**address) as client, client.monitor() as monitor:
+        one, other = await fragile.join(slots=1), await fragile.join(slots=1)
+        running = await one.occupy()
+        other.submit(group())
+        await other.settle()
+        # One replica's step grants the other's permit.
+        one.finish(running)
+        await other.serve(1)
+        await other.scheduler.stop()
+        await server.command("ECHO", "end")
+        while (seen := await monitor.next_command())["command"] != "ECHO end":
+            if seen["client_type"] == "lua":
+                touched |= set(re.findall(r"batchgate:\S+", seen["command"]))
+    declared = Stepper(fragile.prefix, "").command(Limits(), [], b"")
+    assert touched == set(declared[3 : 3 + declared[2]])
+
+
 @pytest.fixture
 def tls_folder(tmp_path):
     if not server_has_tls():
@@ -150,3 +192,38 @@ async def test_a_certificate_that_does_not_verify_is_refused(tls_folder, deploy,
     if flaw == "authority":
         del deployment.options["ssl_ca_certs"]
     assert "CERTIFICATE_VERIFY_FAILED" in (await complaint(open_site(deployment))).upper()
+
+
+@pytest.mark.parametrize("kind", [Sentinel, Cluster])
+async def test_an_announced_address_may_prove_the_host_in_the_url(
+    tls_folder, deploy, open_site, kind
+):
+    site = open_site(await deploy(kind, Certificates(tls_folder, "localhost")))
+    site.url = site.url.replace("@127.0.0.1", "@localhost")
+    await assert_carries_a_batch(site)
+
+
+@pytest.mark.parametrize(
+    ("certified", "seed", "chosen", "is_accepted"),
+    [
+        ("127.0.0.1", "seed.invalid", "", True),
+        ("b.invalid", "a.invalid,b.invalid", "", True),
+        ("other.invalid", "seed.invalid", "", False),
+        ("other.invalid", "seed.invalid", "other.invalid", True),
+        ("seed.invalid", "seed.invalid", "other.invalid", False),
+        ("127.0.0.1", "seed.invalid", "other.invalid", False),
+    ],
+)
+async def test_the_names_that_an_announced_address_may_prove(
+    tls_folder, deploy, certified, seed, chosen, is_accepted
+):
+    deployment = await deploy(Single, Certificates(tls_folder, certified))
+    options = deployment.options | ({"ssl_server_name": chosen} if chosen else {})
+    # Only the announced address is dialled, so the seeds are never looked up.
+    address = parse_redis_url(f"rediss+cluster://{LOGIN}@{seed}?{urlencode(options)}")
+    connecting = connect(address, Address("127.0.0.1", deployment.seeds[0]))
+    if is_accepted:
+        await (await connecting).close()
+    else:
+        with pytest.raises(LinkError, match="CERTIFICATE_VERIFY_FAILED"):
+            await connecting

@@ -1,8 +1,8 @@
 -- Renewing leases, and cleaning up after dead replicas and idle records. All of it is safe to
 -- repeat.
 --
--- From store.lua: INBOX, LEASE, ME, bulk, bulk_get, call, idle_checks, now, operations, push_pair,
---   put, read, result, root, send_to_inbox.
+-- From store.lua: LEASE, ME, bulk, bulk_get, call, idle_checks, now, operations, push_pair, put,
+--   read, result, root, send_to_inbox.
 -- From layout.lua: origin_of, split_name.
 -- From rules.lua: is_idle.
 -- From lease.lua: LEASE_MS, REPLICA_MS, alive, hold, is_alive.
@@ -43,7 +43,6 @@ end
 -- retire(replica id): it leads nothing more, and its waiting entries are dropped when flushed.
 operations.retire = function(replica)
   call("ZREM", REPLICAS, replica)
-  call("DEL", INBOX .. replica)
   alive[replica] = false
 end
 

@@ -1,7 +1,8 @@
 -- The end of the step script: apply a replica's operations, each { name, arguments... }, and then
 -- flush every batch that may go. store.lua lists the keys and arguments.
 --
--- Result: { ms until the caller should step again or 0, live replicas or 0, { header, blob, ... } }
+-- Result: { ms until the caller should step again or 0, live replicas or 0, { header, blob, ... },
+-- { { replica, header, blob }, ... } }: the caller's own messages, then those for it to forward.
 -- Corrupt state is deleted, and the result starts with STATE_DROPPED. The origins still have every
 -- request, and their next heartbeats find them missing. A step with a submit must not run twice.
 --
@@ -78,8 +79,8 @@ end
 
 -- A script that fails keeps its earlier writes, so nothing that it leaves can be relied on.
 local ok, problem = pcall(step)
-if ok then return { result.wake_ms, result.replicas, result.messages } end
+if ok then return { result.wake_ms, result.replicas, result.messages, result.forwards } end
 problem = type(problem) == "table" and problem.err or problem
 redis.log(redis.LOG_WARNING, "batchgate: state dropped: " .. tostring(problem))
 call("UNLINK", unpack(KEYS))
-return { STATE_DROPPED, 0, {} }
+return { STATE_DROPPED, 0, {}, {} }

@@ -12,13 +12,14 @@
 --   IDLE_CHECKS  records, by when to check whether they are idle
 --   LEASES       permit ids, by expiry
 --   REPLICAS     replica ids, by expiry
--- ARGV: the inbox key prefix; MessagePack { replica, nonce, Limits, operations, time }; payloads.
+-- The script touches no other key, since some services refuse one that is not declared.
+-- ARGV: MessagePack { replica, nonce, Limits, operations, time }; payloads.
 -- The time, in ms, is nil except in tests.
 --
 -- In every file, an upper-case name that is not defined or listed there comes from scripts.py: a
 -- key, a number from constants.py, or the position of a named tuple's field, as in RULES.scope.
-local INBOX, BLOB = ARGV[1], ARGV[3]
-local ME, NONCE, limits, requested, now = unpack(cmsgpack.unpack(ARGV[2]))
+local BLOB = ARGV[2]
+local ME, NONCE, limits, requested, now = unpack(cmsgpack.unpack(ARGV[1]))
 local READY = { ["0"] = READY0, ["1"] = READY1, ["2"] = READY2 }
 -- The kinds of record.
 local GROUP, TENANT, SCOPE, LEASE, CAP = "g", "t", "s", "l", "c"
@@ -34,7 +35,7 @@ local root
 local cache, unsaved, idle_checks = {}, {}, {}
 -- The operations by name, and the batch keys of the groups that they may have made due.
 local operations, changed = {}, {}
-local result = { wake_ms = 0, replicas = 0, messages = {} }
+local result = { wake_ms = 0, replicas = 0, messages = {}, forwards = {} }
 
 -- Lua's stack holds only a few thousand arguments.
 local MAX_ARGUMENTS = 2000
@@ -108,11 +109,9 @@ local function save()
   bulk("ZADD", IDLE_CHECKS, idle_checks)
 end
 
+-- The calling replica writes it there. If it dies first, a lease expires or a `check` asks again.
 local function send_to_inbox(replica, header, blob)
-  local inbox, packed = INBOX .. replica, cmsgpack.pack(header)
-  -- A stray key there must not stop the fleet. Its owner will move to a new inbox.
-  redis.pcall("XADD", inbox, "MAXLEN", "~", MAX_INBOX_MESSAGES, "*", "h", packed, "b", blob)
-  call("PEXPIRE", inbox, KEY_TTL_MS)
+  result.forwards[#result.forwards + 1] = { replica, cmsgpack.pack(header), blob }
 end
 
 -- The calling replica gets its messages in the result. messages.py defines the headers.
