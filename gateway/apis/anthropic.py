@@ -33,8 +33,19 @@ MESSAGES = Api(
 )
 _COUNT_TOKENS = Api("/messages/count_tokens", runs_model=False, error_shape=anthropic_error)
 
+# Vertex AI and Bedrock name the model in the path, and have errors of their own.
+_HOSTED = Api("", output_limits=MESSAGES.output_limits, generates=True, usage=MESSAGES.usage)
+
 APIS = (
     MESSAGES,
+    replace(_HOSTED, path="/models/{model}:rawPredict"),
+    replace(_HOSTED, path="/models/{model}:streamRawPredict"),
+    replace(_HOSTED, path="/model/{model}/invoke"),
+    # Its events are binary, so the estimate stands.
+    replace(_HOSTED, path="/model/{model}/invoke-with-response-stream", usage=UsageFormat()),
+    Api("/model/{model}/count-tokens", runs_model=False),
     _COUNT_TOKENS,
+    # vLLM's, which only applies the chat template.
+    replace(_COUNT_TOKENS, path="/messages/render"),
     replace(_COUNT_TOKENS, path="/messages/batches{rest}", stateful=True, open_to_tenants=False),
 )

@@ -17,6 +17,9 @@ READ = frozenset({"GET", "HEAD"})
 WRITE = frozenset({"POST"})
 # Not an HTTP method: the registry's name for a GET that asks for a WebSocket.
 WEBSOCKET = "WEBSOCKET"
+# Gemini's native routes take a bearer token for an OAuth one, and refuse an API key there.
+GEMINI_KEY = {"gemini": "x-goog-api-key"}
+_GOOGLE_OAUTH_PREFIX = "ya29."
 
 
 class SocketEvents(NamedTuple):
@@ -71,6 +74,8 @@ class Api:
     stateful: bool = False
     # Tenants may call it with a key that the gateway holds.
     open_to_tenants: bool = True
+    # False: it is sent without the key that the gateway holds.
+    takes_key: bool = True
     # The fields that may limit its output, in order of precedence.
     output_limits: tuple[FieldPath, ...] = ()
     # It writes text even when it is given no limit.
@@ -94,9 +99,11 @@ class Api:
         output_tokens = estimate_output(limit) if limit or self.generates else 0
         return Usage(estimate_body(body), output_tokens, estimated=True)
 
-    def key_header(self, profile: Profile, key: str) -> tuple[str, str]:
-        """The header that carries a key which the gateway holds."""
-        name = self.key_headers.get(profile.kind, profile.auth_header)
+    def key_header(self, profile: Profile, key: str, *, native: bool = True) -> tuple[str, str]:
+        """The header that carries a held key. Under a provider's /openai, no route is `native`."""
+        name = profile.auth_header
+        if self.key_headers and native and not key.startswith(_GOOGLE_OAUTH_PREFIX):
+            name = self.key_headers.get(profile.kind, name)
         return ("Authorization", f"Bearer {key}") if name == "authorization" else (name, key)
 
 

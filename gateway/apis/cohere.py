@@ -36,6 +36,8 @@ APIS = (
             text_fields=("text", "arguments"),
         ),
     ),
+    Api("/summarize", generates=True, usage=UsageFormat((_BILLED,))),
+    Api("/v2/parse", usage=UsageFormat((_BILLED,))),
     Api(
         "/rerank",
         operation="rerank",

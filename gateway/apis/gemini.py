@@ -1,15 +1,14 @@
-"""Google's own Gemini API, which names the model in the path."""
+"""Google's own Gemini API, also served by Vertex AI. Most routes name the model in the path."""
 
 from dataclasses import replace
 
-from gateway.apis.base import Api
+from gateway.apis.base import GEMINI_KEY, Api
 from gateway.apis.usage import UsageFormat
 
 _EMBED = Api(
     "/models/{model}:embedContent",
     usage=UsageFormat((("usageMetadata",),), text_fields=("text",)),
-    # These routes take a bearer token for an OAuth one.
-    key_headers={"gemini": "x-goog-api-key"},
+    key_headers=GEMINI_KEY,
 )
 _GENERATE = replace(
     _EMBED,
@@ -21,11 +20,22 @@ _GENERATE = replace(
     ),
     generates=True,
 )
+_COUNT = replace(_EMBED, path="/models/{model}:countTokens", runs_model=False)
+GEMINI_TOTALS = {f"total_{part}_tokens": f"{part}_tokens" for part in ("input", "output", "cached")}
+_INTERACTION_USAGE = UsageFormat(
+    (("usage",), ("interaction", "usage")), text_fields=("text",), renamed=GEMINI_TOTALS
+)
 
 APIS = (
-    _GENERATE,
-    replace(_GENERATE, path="/models/{model}:streamGenerateContent"),
+    *(
+        replace(_GENERATE, path=f"/{collection}/{{model}}:{verb}")
+        for collection in ("models", "tunedModels", "endpoints")
+        for verb in ("generateContent", "streamGenerateContent")
+    ),
     _EMBED,
     replace(_EMBED, path="/models/{model}:batchEmbedContents"),
-    replace(_EMBED, path="/models/{model}:countTokens", runs_model=False, open_to_tenants=False),
+    replace(_EMBED, path="/models/{model}:predict", usage=UsageFormat()),
+    _COUNT,
+    replace(_COUNT, path="/models/{model}:computeTokens"),
+    replace(_GENERATE, path="/interactions", stateful=True, usage=_INTERACTION_USAGE),
 )

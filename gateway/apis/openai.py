@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from gateway.apis.base import READ, WEBSOCKET, Api, SocketEvents
+from gateway.apis.base import GEMINI_KEY, READ, WEBSOCKET, Api, SocketEvents
+from gateway.apis.gemini import GEMINI_TOTALS
 from gateway.apis.usage import UsageFormat
 from gateway.batching.base import Json
 from gateway.batching.chat_batch import ChatBatch
@@ -59,6 +60,10 @@ _RESPONSES_EVENTS = _REALTIME_EVENTS._replace(
     ended=frozenset({"response.completed", "response.incomplete", "response.failed"}),
     error_ends_response=True,
 )
+# The last is Mistral's.
+_REALTIME = ("/realtime", "/realtime/translations", "/audio/transcriptions/realtime")
+_MODELS = Api("/models", READ, runs_model=False, key_headers=GEMINI_KEY)
+_STORED = Api("", runs_model=False, stateful=True, open_to_tenants=False, key_headers=GEMINI_KEY)
 _STORAGE = (
     *("/files{rest}", "/uploads{rest}", "/batches{rest}", "/conversations/{id}/items"),
     *("/responses/{id}/cancel", "/fine_tuning{rest}"),
@@ -70,13 +75,17 @@ APIS = (
     COMPLETIONS,
     EMBEDDINGS,
     RESPONSES,
+    replace(RESPONSES, path="/responses/compact"),
+    Api("/decisions", usage=UsageFormat(renamed=GEMINI_TOTALS), key_headers=GEMINI_KEY),
+    Api("/content_provenance_checks"),
     Api("/moderations", operation="moderations", native=Moderations()),
     *(Api(f"/audio/{name}") for name in ("speech", "transcriptions", "translations")),
     *(Api(f"/images/{name}") for name in ("generations", "edits", "variations")),
     replace(_SOCKET, socket_events=_RESPONSES_EVENTS),
-    replace(_SOCKET, path="/realtime", socket_events=_REALTIME_EVENTS),
-    Api("/models", READ, runs_model=False),
-    Api("/models/{model}", READ, runs_model=False),
-    Api("/responses/input_tokens", runs_model=False, open_to_tenants=False),
-    *(Api(path, runs_model=False, stateful=True, open_to_tenants=False) for path in _STORAGE),
+    *(replace(_SOCKET, path=path, socket_events=_REALTIME_EVENTS) for path in _REALTIME),
+    Api("/responses/input_tokens", runs_model=False),
+    # Gemini's native API has routes by these names too.
+    _MODELS,
+    replace(_MODELS, path="/models/{model}"),
+    *(replace(_STORED, path=path) for path in _STORAGE),
 )

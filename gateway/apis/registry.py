@@ -5,20 +5,40 @@ from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from gateway.apis import anthropic, cohere, gemini, ollama, openai, self_hosted, tei
-from gateway.apis.base import Api
+from gateway.apis import (
+    anthropic,
+    cohere,
+    gemini,
+    mistral,
+    ollama,
+    openai,
+    self_hosted,
+    tei,
+    voyage,
+)
+from gateway.apis.base import GEMINI_KEY, Api
 
 APIS: tuple[Api, ...] = (
     *openai.APIS,
     *anthropic.APIS,
     *gemini.APIS,
     *cohere.APIS,
+    *mistral.APIS,
+    *voyage.APIS,
     *ollama.APIS,
     *tei.APIS,
     *self_hosted.APIS,
 )
 # Any other route is limited, settled on its top-level `usage`, and never merged.
-UNKNOWN = Api("", stateful=True, open_to_tenants=False, output_limits=openai.OUTPUT_LIMITS)
+UNKNOWN = Api(
+    "",
+    stateful=True,
+    open_to_tenants=False,
+    output_limits=openai.OUTPUT_LIMITS,
+    key_headers=GEMINI_KEY,
+)
+# A browser's question about another request. Anyone may ask it, so it goes with no key.
+PREFLIGHT = Api("", frozenset({"OPTIONS"}), runs_model=False, takes_key=False)
 # These methods list, poll, download and delete.
 _NO_MODEL_METHODS = ("GET", "HEAD", "OPTIONS", "DELETE")
 
@@ -31,7 +51,15 @@ _PLACEHOLDERS = {
 _DEPLOYMENT = re.compile(rf"/openai/deployments/({_NAME})", re.ASCII)
 # What providers and servers put before a route.
 _KNOWN_PREFIX = re.compile(
-    rf"{_DEPLOYMENT.pattern}|(/(?!v\d)[a-z]+)?/v\d[a-z0-9]*(/openai)?|/openai|/api|", re.ASCII
+    rf"{_DEPLOYMENT.pattern}|(/(?!v\d)[a-z]+)?/v\d[a-z0-9]*(/openai)?|/openai|/api|"
+    r"|/models|/providers/mistral/azure",
+    re.ASCII,
+)
+# Vertex AI keeps its administration under the same prefix, so only these routes may follow it.
+_VERTEX_PREFIX = re.compile(
+    rf"(/v\d[a-z0-9]*)?(/projects/{_NAME}/locations/{_NAME})?(/publishers/{_NAME}"
+    r"(?=/models/)|/endpoints/openapi(?=/chat/completions\Z)|(?=/endpoints/|/interactions\Z))",
+    re.ASCII,
 )
 # Servers differ on what these mean, so a path with one may not go where it seems to.
 _AMBIGUOUS = re.compile(r"/\.\.?(/|$)|//|[\\;%?#\x00-\x20]")
@@ -53,18 +81,39 @@ def _compile(api: Api) -> re.Pattern[str]:
     return re.compile(pattern + r"\Z", re.ASCII)
 
 
-_PATTERNS = [(_compile(api), api) for api in APIS]
+_PATTERNS = [(_compile(api), api, api.path.rpartition("/")[2]) for api in APIS]
+# By a path's last segment, the records that may match it. Under "" are those that may match any.
+_CANDIDATES = {
+    segment: [(pattern, api) for pattern, api, last in _PATTERNS if last == segment or "{" in last]
+    for segment in ("", *(last for _, _, last in _PATTERNS))
+}
 
 
 def is_ambiguous(raw_path: str) -> bool:
     return bool(_AMBIGUOUS.search(unquote(raw_path)))
 
 
+def _is_known_prefix(path: str, end: int) -> bool:
+    if _KNOWN_PREFIX.fullmatch(path, 0, end):
+        return True
+    vertex = _VERTEX_PREFIX.match(path)
+    return vertex is not None and vertex.end() == end
+
+
 def find_route(method: str, raw_path: str) -> Route:
     """`raw_path` has no query. Of the records that match, the one that matches the most wins."""
+    route = _match(method, raw_path)
+    if route.api.key_headers and "/openai/" in raw_path:
+        # A provider's copy of OpenAI's API takes its key as OpenAI does.
+        return route._replace(api=replace(route.api, key_headers={}))
+    return route
+
+
+def _match(method: str, raw_path: str) -> Route:
     path = unquote(raw_path).removesuffix("/")
     start = max(0, len(path) - _MAX_MATCHED_CHARS)
-    matches = [(found, api) for each, api in _PATTERNS if (found := each.search(path, start))]
+    candidates = _CANDIDATES.get(path.rpartition("/")[2], _CANDIDATES[""])
+    matches = [(found, api) for each, api in candidates if (found := each.search(path, start))]
     matches.sort(key=lambda match: match[0].start())
     usable = [(found, api) for found, api in matches if method in api.methods]
     # An ending is enough to merge and meter a request, but not to trust it with a key or to exempt
@@ -72,7 +121,7 @@ def find_route(method: str, raw_path: str) -> Route:
     certain = [
         api
         for found, api in usable
-        if _KNOWN_PREFIX.fullmatch(path, 0, found.start()) and not is_ambiguous(raw_path)
+        if _is_known_prefix(path, found.start()) and not is_ambiguous(raw_path)
     ]
     deployment = _DEPLOYMENT.search(path)
     model = deployment[1] if deployment else ""

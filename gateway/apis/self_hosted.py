@@ -5,18 +5,54 @@ from dataclasses import replace
 from gateway.apis import openai
 from gateway.apis.base import Api
 from gateway.apis.usage import UsageFormat
+from gateway.batching.lists import TOKENS_HEADER
+
+# SGLang's, then Cohere's for the routes that have the same name there.
+_META = UsageFormat((("usage",), ("meta_info",), ("meta", "billed_units")), sums_lists=True)
+_LLAMACPP_COMPLETION = Api(
+    "/completion",
+    operation="text_completion",
+    output_limits=(("n_predict",), ("max_tokens",)),
+    generates=True,
+    usage=UsageFormat(
+        (("tokens_evaluated",), ("tokens_predicted",)),
+        text_fields=("content",),
+        renamed={"tokens_evaluated": "input_tokens", "tokens_predicted": "output_tokens"},
+        sums_lists=True,
+    ),
+)
+# These only tokenize, or apply a chat template.
+_NO_MODEL = (
+    *("/tokenize", "/detokenize", "/apply-template", "/chat/completions/input_tokens"),
+    *("/chat/completions/render", "/completions/render", "/responses/render"),
+    *("/chat/render", "/chat/completions/derender", "/completions/derender"),
+)
 
 APIS = (
     replace(openai.CHAT, path="/chat/completions/batch", operation="", native=None, composite=None),
     Api(
         "/generate",
-        output_limits=(("sampling_params", "max_new_tokens"), ("max_tokens",)),
+        output_limits=(
+            ("sampling_params", "max_new_tokens"),
+            ("sampling_params", "max_tokens"),
+            ("max_tokens",),
+        ),
         generates=True,
-        # SGLang's, then Cohere's.
-        usage=UsageFormat((("usage",), ("meta_info",), ("meta", "billed_units"))),
+        usage=_META,
     ),
-    Api("/score"),
-    Api("/classify"),
-    Api("/tokenize", runs_model=False),
-    Api("/detokenize", runs_model=False, open_to_tenants=False),
+    Api("/vertex_generate", generates=True),
+    Api("/encode", operation="embeddings", usage=_META),
+    Api("/classify", usage=_META),
+    *map(Api, ("/score", "/generative_scoring", "/pooling", "/systemone")),
+    # SageMaker's one route, which serves whatever the model does.
+    Api(
+        "/invocations",
+        output_limits=openai.OUTPUT_LIMITS,
+        usage=UsageFormat(header=TOKENS_HEADER),
+    ),
+    _LLAMACPP_COMPLETION,
+    replace(_LLAMACPP_COMPLETION, path="/infill"),
+    Api("/embedding", operation="embeddings"),
+    Api("/reranking", operation="rerank"),
+    *(Api(path, runs_model=False) for path in _NO_MODEL),
 )

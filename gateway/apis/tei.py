@@ -18,6 +18,7 @@ EMBED = Api(
 
 APIS = (
     EMBED,
-    Api("/embed_sparse", usage=_USAGE),
-    Api("/predict", usage=_USAGE),
+    *(Api(path, usage=_USAGE) for path in ("/embed_sparse", "/embed_all", "/similarity")),
+    *(Api(path, usage=_USAGE) for path in ("/predict", "/predict_tokens", "/vertex")),
+    Api("/decode", runs_model=False),
 )

@@ -8,6 +8,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from itertools import islice
 from typing import Any
 
@@ -16,7 +17,7 @@ import msgspec
 from gateway.batching import raw_json
 from gateway.batching.base import Json
 from gateway.batching.tokens import BYTES_PER_TOKEN
-from gateway.batching.usage import Usage, read_usage
+from gateway.batching.usage import Usage, add_usage, read_usage
 
 # The names that lead from the top of a JSON object to a value.
 FieldPath = tuple[str, ...]
@@ -41,20 +42,28 @@ class UsageFormat:
         *,
         header: str = "",
         text_fields: tuple[str, ...] = (),
+        renamed: Mapping[str, str] | None = None,
+        sums_lists: bool = False,
     ) -> None:
         """Each path leads to an object of counts, or to one count.
 
         `header` counts the input. `text_fields` hold generated text, which gives an estimate.
+        `renamed` gives the usual name of each count that has one of this API's own.
+        With `sums_lists`, a list holds one result for each item, and each has its own counts.
         """
         self.paths, self.header = paths, header
+        self._renamed, self._sums_lists = renamed, sums_lists
         self.marker = _field_pattern(tuple(path[-1] for path in paths), r"(?=[{\d])")
         self.text = text_fields and _field_pattern(text_fields, r'"((?:[^"\\]++|\\.)++)"')
 
     def counts_in(self, document: bytes) -> Json:
-        """The counts in one JSON object. A list is read as a stream of objects."""
+        """The counts in one JSON object. A list is read as a stream of objects, unless summed."""
         counts: Json = {}
         try:
             is_list = document.startswith(b"[")
+            if is_list and self._sums_lists:
+                items = map(bytes, raw_json.ARRAY.decode(document))
+                return reduce(add_usage, map(self.counts_in, items), counts)
             for each in raw_json.ARRAY.decode(document) if is_list else (document,):
                 top = raw_json.OBJECT.decode(each)
                 for path in self.paths:
@@ -64,6 +73,8 @@ class UsageFormat:
                         )
         except _UNREADABLE:
             pass
+        if self._renamed:
+            return {self._renamed.get(name, name): count for name, count in counts.items()}
         return counts
 
     def counts_at_ends(self, start: bytes, end: bytes) -> Json:
@@ -73,6 +84,9 @@ class UsageFormat:
         """
         counts: Json = {}
         opening = b"[" if start.startswith(b"[") else b""
+        if opening and self._sums_lists:
+            # The estimate is nearer than the counts of the few items at the ends.
+            return counts
         for match in islice(self.marker.finditer(start), _MAX_CANDIDATES):
             with contextlib.suppress(*_UNREADABLE):
                 value, _ = _decode_prefix(start[match.end() :].decode(errors="ignore"))

@@ -15,8 +15,10 @@ from gateway.scheduling.redis.link import LinkError
 from gateway.scheduling.redis.membership import Membership
 from gateway.scheduling.redis.scripts import key_prefix
 from gateway.upstream.endpoint import Endpoint
+from gateway.upstream.faults import is_bad_key
 
 _TIMEOUT_S = 10
+_ERROR_BYTES = 2**14
 
 
 def describe(settings: Settings, config: Config) -> list[str]:
@@ -89,13 +91,16 @@ async def _try_upstream(upstream: Upstream) -> tuple[bool, str]:
     headers = endpoint.authorised(find_route("GET", paths.MODEL_LIST).api, version)
     try:
         response = await client.send("GET", endpoint.url.join(paths.MODEL_LIST), headers, None)
-        response.close()
+        try:
+            body = await response.read_some(_ERROR_BYTES) if response.status == 400 else b""
+        finally:
+            response.close()
     except GatewayError as error:
         return False, f"{label}: {error} ({type(error.__cause__).__name__})"
     finally:
         await client.close()
     status = response.status
-    if status == 401 and upstream.api_key:
-        return False, f"{label}: refuses the key (401 for the model list)"
+    if upstream.api_key and is_bad_key(status, response.decoded(body), upstream.profile):
+        return False, f"{label}: refuses the key ({status} for the model list)"
     note = "; callers bring their own keys" if status in (401, 403) and not upstream.api_key else ""
     return status < 500 or status == 501, f"{label}: answers {status} for the model list{note}"

@@ -32,6 +32,12 @@ class Profile:
     late_annotations: bool = False
     # Lower-case fragments of an error body that mean "out of money" whatever the status.
     billing_marks: tuple[str, ...] = ()
+    # In lower case, how a JSON string starts in a 400 that means "bad key".
+    bad_key_marks: tuple[str, ...] = ()
+    # Statuses under 500 that mean that the server failed.
+    server_statuses: tuple[int, ...] = ()
+    # Its request limit header may be for a shorter time than a minute, with nothing to show it.
+    unknown_request_period: bool = False
 
 
 PROFILES = {
@@ -52,6 +58,7 @@ PROFILES = {
             max_tokens=300_000,
             numbers_choices=True,
             late_annotations=True,
+            unknown_request_period=True,
         ),
         Profile(
             "anthropic",
@@ -62,7 +69,16 @@ PROFILES = {
             billing_marks=("credit balance", "usage limits", "spend limit"),
         ),
         Profile(
-            "gemini", ("generativelanguage.googleapis.com",), max_items=100, prompt_lists=False
+            "gemini",
+            ("generativelanguage.googleapis.com",),
+            max_items=100,
+            prompt_lists=False,
+            bad_key_marks=(
+                "api_key_invalid",
+                "api key not valid",
+                "api key expired",
+                "please pass a valid api key",
+            ),
         ),
         Profile(
             "mistral", ("api.mistral.ai",), max_items=512, max_tokens=16_384, prompt_lists=False
@@ -84,6 +100,7 @@ PROFILES = {
             "tei",
             max_items=32,
             max_bytes=2_000_000,
+            server_statuses=(424,),
             self_hosted=True,
             prompt_lists=False,
         ),

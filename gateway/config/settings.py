@@ -190,7 +190,7 @@ def load_settings(environ: Mapping[str, str], flags: Mapping[str, Any] | None = 
     for setting in DEFINITIONS:
         read = read_secret if setting.secret else _read_variable
         text = read(flagged, setting.variable) or read(environ, setting.variable)
-        if text:
+        if text := text if _keeps_quotes(setting) else values.unquoted(text):
             chosen[setting.name] = _parse(setting, text)
     settings = Settings(**chosen)
     if not settings.upstream_url:
@@ -200,6 +200,11 @@ def load_settings(environ: Mapping[str, str], flags: Mapping[str, Any] | None = 
         )
     _require_certificates(settings, environ)
     return settings
+
+
+def _keeps_quotes(setting: Definition) -> bool:
+    """A key works with its quotes if whatever else holds it was given the same env file."""
+    return setting.secret and setting.kind in (values.KEY, values.TEXT)
 
 
 def _require_certificates(settings: Settings, environ: Mapping[str, str]) -> None:
@@ -231,7 +236,8 @@ def _read_variable(environ: Mapping[str, str], variable: str) -> str:
 
 def read_secret(environ: Mapping[str, str], variable: str) -> str:
     """The variable's value, or the text of the file that `<variable>_FILE` names, or ""."""
-    text, path = _read_variable(environ, variable), _read_variable(environ, f"{variable}_FILE")
+    text = _read_variable(environ, variable)
+    path = values.unquoted(_read_variable(environ, f"{variable}_FILE"))
     if not path:
         return text
     if text:
@@ -263,10 +269,19 @@ def read_text(path: Path, max_bytes: int = 16 * MB) -> str:
 
 
 def unknown_variables(environ: Mapping[str, str], named: Collection[str] = ()) -> list[str]:
-    """A warning for each variable with our prefix that nothing reads, other than those `named`."""
+    """A warning for each variable with our prefix that nothing reads, and for each key in quotes.
+
+    `named` are the variables that hold the config file's keys.
+    """
+    keys = [*(setting.variable for setting in DEFINITIONS if _keeps_quotes(setting)), *named]
+    quoted = [
+        f"{name} is in quotes, which are used as part of it: remove them unless they are meant"
+        for name in sorted(environ)
+        if name in keys and values.unquoted(text := environ[name].strip()) != text
+    ]
     known = [setting.variable for setting in DEFINITIONS]
     known += [f"{setting.variable}_FILE" for setting in DEFINITIONS if setting.secret]
-    return [
+    return quoted + [
         f"{name} is not a setting{did_you_mean(name, known, PREFIX)}"
         for name in sorted(environ)
         if name.startswith(PREFIX)

@@ -28,6 +28,13 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def unquoted(text: str) -> str:
+    """Without the quotes that a shell would have removed, and that Docker's --env-file keeps."""
+    quote, inner = text[:1], text[1:-1]
+    is_quoted = len(text) > 1 and quote in "\"'" and text[-1] == quote and quote not in inner
+    return inner.strip() if is_quoted else text
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise ValueError
@@ -97,7 +104,7 @@ def _key(text: str) -> str:
 
 
 def _names(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name.strip())
+    return tuple(unquoted(name.strip()) for name in text.split(",") if name.strip())
 
 
 def _paths(text: str) -> tuple[str, ...]:

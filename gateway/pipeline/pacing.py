@@ -28,9 +28,18 @@ def reported_pace(
     profile: Profile | None = None,
     permit: Permit | None = None,
 ) -> Pace | None:
-    """The pace that rate-limit headers ask for, where the operator has set none."""
-    rpm, tpm = reported_limits(headers)
+    """The pace that rate-limit headers ask for, where the operator has set none.
+
+    `permit` is that of a call which succeeded. Headers do not slow what has been getting through.
+    """
+    rpm, tpm, nearly_spent = reported_limits(headers, profile)
     call_ms = 0 if configured.call_ms else min(spacing_ms(rpm), _MAX_SPACING_MS)
+    if call_ms and rpm and permit and not nearly_spent:
+        if 0 < permit.learned_ms < call_ms:
+            call_ms = 0
+        elif permit.recent_calls - permit.overlap > rpm:
+            # More than a minute's limit has been answered within seconds, so the unit is wrong.
+            call_ms = min(call_ms, max(permit.recent_ms / permit.recent_calls, 1))
     token_ms = 0 if configured.token_ms or (tpm or 0) < 1000 else spacing_ms(tpm)
     return Pace(0, call_ms, token_ms) if call_ms or token_ms else None
 

@@ -12,6 +12,7 @@ from gateway.apis.base import Api
 from gateway.batching.base import Json
 from gateway.config import query
 from gateway.config.file import DEFAULT, Upstream
+from gateway.errors import Code, GatewayError
 from gateway.upstream.endpoint import BaseUrl
 from gateway.upstream.headers import Header, may_name_payer
 
@@ -67,6 +68,10 @@ def make_target(
     fleet_key: bytes,
 ) -> Target:
     """A held key replaces the caller's own credentials, which go to the default upstream only."""
+    if not api.takes_key and query.holds_key(upstream.url):
+        raise GatewayError(
+            Code.not_allowed, "A preflight may not use the key in the upstream's URL."
+        )
     if upstream.holds_key or upstream.name != DEFAULT:
         path = query.without_keys(path)
     sent = (*headers, *(credentials if upstream.name == DEFAULT and not upstream.api_key else ()))

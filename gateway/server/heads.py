@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from aiohttp import web
 
 from gateway.apis.base import WEBSOCKET
-from gateway.apis.registry import UNKNOWN, Route, find_route
+from gateway.apis.registry import PREFLIGHT, UNKNOWN, Route, find_route
 from gateway.bounded import remember
 from gateway.config.file import Config, Tenant
 from gateway.config.settings import Settings
@@ -30,6 +30,7 @@ from gateway.upstream.headers import (
 # Headers that differ from request to request without changing the answer.
 NOISE = (
     *("accept*", "user-agent", "content-encoding", "x-stainless-*"),
+    *("x-fern-*", "x-goog-api-client", "x-server-timeout", "x-voyage-wrapper", "*-user-agent"),
     *("request-id", "*-request-id", "x-correlation-id", "x-amzn-requestid"),
     *("traceparent", "tracestate", "baggage", "b3", "x-b3-*", "x-datadog-*", "sentry-trace"),
     *("x-amzn-trace-id", "x-cloud-trace-context", "cf-ray"),
@@ -38,6 +39,7 @@ NOISE = (
 _OURS = "x-batchgate-"
 _METHOD_OVERRIDES = ("x-http-method-override", "x-http-method", "x-method-override")
 _NEVER_NOISE = PAYER_HEADERS | {"content-type", "origin", *_METHOD_OVERRIDES}
+_PREFLIGHT_HEADERS = ("Origin", "Access-Control-Request-Method", "Access-Control-Request-Headers")
 _MAX_NAME_CHARS = 256
 _MAX_REMEMBERED_CHARS = 4096
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -82,10 +84,40 @@ class Heads:
         signature = (http.method, path, is_upgrade, *keyed)
         head = self._known.get(signature)
         if head is None:
+            if (
+                http.method == "OPTIONS"
+                and not is_upgrade
+                and (head := self._preflight(http, path))
+            ):
+                return head, []
             head = self._read(http.method, path, keyed, is_upgrade=is_upgrade)
             if len(path) + sum(len(n) + len(value) for n, value in keyed) < _MAX_REMEMBERED_CHARS:
                 remember(self._known, signature, head)
         return head, noise
+
+    def _preflight(self, http: web.BaseRequest, path: str) -> RequestHead | None:
+        """A browser never puts a key in a preflight, so this is the one request that needs none.
+
+        It must ask about a request that a tenant could make. Only that question goes upstream:
+        no query, no body, and no header that could turn it into another request.
+        """
+        headers = [
+            (name, http.headers[name]) for name in _PREFLIGHT_HEADERS if name in http.headers
+        ]
+        method = http.headers.get("Access-Control-Request-Method")
+        if not (self._keyring and method and "Origin" in http.headers) or http.body_exists:
+            return None
+        bare_path = path.partition("?")[0]
+        asked = find_route(method, bare_path)
+        if not self._is_open(asked, bare_path) or not all(value.isascii() for _, value in headers):
+            return None
+        tenant = tenant_policy(self._settings, "(preflight)", _UNLISTED)
+        return RequestHead(
+            tenant, Route(PREFLIGHT, asked.model, True), "OPTIONS", bare_path, headers
+        )
+
+    def _is_open(self, route: Route, bare_path: str) -> bool:
+        return route.open_to_tenants or is_allowed_path(bare_path, self._settings.allow_paths or ())
 
     def _role(self, name: str) -> _Role:
         lower = name.lower()
@@ -127,9 +159,7 @@ class Heads:
         if not self._keyring:
             if "origin" in names:
                 refusal = "A web page may not use the key that this gateway holds."
-        elif is_overridden or not (
-            route.open_to_tenants or is_allowed_path(bare_path, self._settings.allow_paths or ())
-        ):
+        elif is_overridden or not self._is_open(route, bare_path):
             refusal = (
                 "Tenants may use only inference routes, and the paths in BATCHGATE_ALLOW_PATHS."
             )

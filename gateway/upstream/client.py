@@ -3,11 +3,9 @@
 import asyncio
 import ssl
 import time
-import urllib.request
 from collections.abc import AsyncIterator, Sequence
 from functools import cache
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 import structlog
@@ -16,6 +14,7 @@ from yarl import URL
 from gateway.errors import Code, GatewayError
 from gateway.upstream.encodings import decode_body
 from gateway.upstream.headers import Header, end_to_end, retry_headers
+from gateway.upstream.network import keep_alive_socket, proxy_for
 
 log = structlog.get_logger()
 
@@ -126,19 +125,10 @@ def _tls() -> ssl.SSLContext:
     return context
 
 
-def _proxy_for(base: str) -> str | None:
-    """Looked up once: aiohttp's own lookup takes a thread per call, and also reads .netrc."""
-    parts, proxies = urlsplit(base), urllib.request.getproxies_environment()
-    proxy = proxies.get(parts.scheme)
-    if not proxy or urllib.request.proxy_bypass(parts.netloc):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
 class Client:
     def __init__(self, base_url: str, silence_s: float) -> None:
         self._silence_s, self._next_log_s = silence_s, 0.0
-        self._proxy = _proxy_for(base_url)
+        self._proxy = proxy_for(base_url)
         self._secure = base_url.lower().startswith("https")
         self._session = self._open(keepalive_timeout=_IDLE_SOCKET_S)
         self._fresh_session = self._open(force_close=True)
@@ -150,7 +140,10 @@ class Client:
         connect_s = min(_CONNECT_TIMEOUT_S, self._silence_s)
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=0, ssl=_tls() if self._secure else True, **pooling
+                limit=0,
+                ssl=_tls() if self._secure else True,
+                socket_factory=keep_alive_socket,
+                **pooling,
             ),
             timeout=aiohttp.ClientTimeout(connect=connect_s, sock_read=self._silence_s),
             cookie_jar=aiohttp.DummyCookieJar(),

@@ -21,6 +21,7 @@ class BaseUrl:
         self._parts = urlsplit(url)
         self._prefix = self._parts.path.rstrip("/")
         self._has_version = bool(_VERSION_SEGMENT.search(self._prefix))
+        self.is_native = "openai" not in self._prefix.split("/")
         self.join = lru_cache(maxsize=16)(self._join)
 
     def relative(self, target: str) -> str:
@@ -48,6 +49,6 @@ class Endpoint:
 
     def authorised(self, api: Api, headers: Sequence[Header]) -> list[Header]:
         """These headers, and the held key if there is one."""
-        return (
-            [*headers, api.key_header(self.profile, self.api_key)] if self.api_key else [*headers]
-        )
+        if not (self.api_key and api.takes_key):
+            return [*headers]
+        return [*headers, api.key_header(self.profile, self.api_key, native=self.url.is_native)]

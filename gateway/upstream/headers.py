@@ -39,6 +39,7 @@ PAYER_HEADERS = CREDENTIAL_HEADERS | {
     "openai-organization",
     "openai-project",
     "anthropic-workspace-id",
+    "x-goog-user-project",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _SECRET_WORDS = ("key", "auth", "token", "secret")

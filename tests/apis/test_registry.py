@@ -56,7 +56,7 @@ def test_a_record_is_found_by_its_own_path_and_no_other_shadows_it(api):
         ("GET", "/api/tags", False, True),
         ("POST", "/v1/messages/count_tokens", False, True),
         ("POST", "/tokenize", False, True),
-        ("POST", "/v1beta/models/g:countTokens", False, False),
+        ("POST", "/v1beta/models/g:countTokens", False, True),
         ("OPTIONS", "/v1/chat/completions", False, False),
         ("GET", "/v1/chat/completions", False, False),
         ("GET", "/v1/responses/resp_1", False, False),

@@ -46,7 +46,7 @@ async def test_caller_that_cannot_wait_gets_the_upstreams_429(launch, upstream, 
 
 
 async def test_endless_429s_end(launch, upstream):
-    upstream.behave = limited_at_first(upstream, {"Retry-After": "0"}, times=1000)
+    upstream.behave = limited_at_first(upstream, {"retry-after-ms": "1"}, times=1000)
     reply = await (await launch(upstream_rpm=60_000)).embed("a")
     assert (reply.status, len(upstream.calls)) == (429, 10)
 

@@ -36,3 +36,18 @@ def test_429s_at_any_pace_cannot_slow_it_without_end():
     for _ in range(50):
         learned_ms = pace_after_429({}, 1000, refused(2, learned_ms, learned_ms), Limits()).call_ms
     assert learned_ms == 1250
+
+
+def test_headers_do_not_slow_what_is_getting_through():
+    headers = {"x-ratelimit-limit-requests": "60"}
+    burst, sustained, later = refused(20, 100), refused(100, 5000), refused(1, 0, learned_ms=50)
+    assert reported_pace(headers, Limits(), permit=burst).call_ms == spacing_ms(60)
+    assert reported_pace(headers, Limits(), permit=sustained).call_ms == 50
+    assert reported_pace(headers, Limits(), permit=later) is None
+
+
+def test_a_429_or_a_nearly_spent_limit_restores_the_reported_pace():
+    headers, permit = {"x-ratelimit-limit-requests": "60"}, refused(100, 5000, learned_ms=50)
+    assert pace_after_429(headers, 700, permit, Limits()).call_ms == spacing_ms(60)
+    headers["x-ratelimit-remaining-requests"] = "3"
+    assert reported_pace(headers, Limits(), permit=permit).call_ms == spacing_ms(60)
