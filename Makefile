@@ -1,7 +1,7 @@
 # Each target sets up the virtual environment it needs. Pass options as ARGS="...".
 PYTHON ?= python3
 
-.PHONY: test lint demo bench chaos fairness test-real test-deploy test-browser
+.PHONY: test lint demo bench chaos fairness fuzz test-real test-deploy test-browser
 
 test: .venv/installed
 	.venv/bin/python -m pytest $(ARGS)
@@ -18,6 +18,9 @@ demo: .venv-demo/installed
 bench chaos fairness: .venv-bench/installed
 	.venv-bench/bin/python -m loadtest.$@ $(ARGS)
 
+fuzz: .venv-fuzz/installed
+	.venv-fuzz/bin/python -m tests.fuzz $(ARGS)
+
 test-real: .venv/installed
 	.venv/bin/python -m tests.real $(ARGS)
 
@@ -30,6 +33,7 @@ test-browser: .venv/installed
 .venv/installed: EXTRA = dev
 .venv-demo/installed: EXTRA = demo
 .venv-bench/installed: EXTRA = bench
+.venv-fuzz/installed: EXTRA = fuzz
 
 %/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("batchgate needs Python 3.11 or later: run make PYTHON=python3.11")'
