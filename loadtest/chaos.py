@@ -4,10 +4,11 @@ import argparse
 import asyncio
 import signal
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from time import monotonic
+from typing import Any
 
 from redis.asyncio import Redis
 
@@ -15,7 +16,15 @@ from loadtest.client import HOST, Client
 from loadtest.command import Figure, bounded, run, show
 from loadtest.load import CallerPool, Outcome, Sample, Tally, ask
 from loadtest.processes import Gateway, Server
-from loadtest.questions import chat, embedding, endless, round_robin
+from loadtest.questions import (
+    Question,
+    Workload,
+    chat,
+    embedding,
+    endless,
+    round_robin,
+    streamed_prompts,
+)
 from loadtest.rig import Rig, Simulated
 from loadtest.simulated.behaviour import Behaviour
 
@@ -30,8 +39,38 @@ HUNG_S = 45.0
 MAX_EXTRA_LOAD_S = 300.0
 KEYS_GONE_S = 60.0
 
-HEALTHY = Behaviour(call_ms=20, item_ms=0.1, answer_words=3, track_items=True)
-FAULTY = replace(HEALTHY, refused_share=0.004, error_share=0.02, reset_share=0.02)
+HEALTHY = Behaviour(
+    call_ms=20, item_ms=0.1, decode_ms_per_token=1, answer_words=3, track_items=True
+)
+FAULTY = replace(
+    HEALTHY,
+    refused_share=0.004,
+    error_share=0.02,
+    reset_share=0.02,
+    cut_share=0.1,
+    garbled_share=0.02,
+)
+# The most items that one caller puts in a call of each shape. A call with more was merged.
+OWN_ITEMS = {"prompt stream": 2, "composite": 1, "composite stream": 1}
+
+
+def workload(label: str) -> Workload:
+    def asking(make: Callable[..., Question], **options: Any) -> Workload:
+        return endless(make, label, words=HEALTHY.answer_words, **options)
+
+    composite = {"headers": {"X-Batchgate-Mode": "composite"}, "max_tokens": 16}
+    usage = {"stream_options": {"include_usage": True}}
+    return round_robin(
+        *[endless(embedding, label, dimensions=32)] * 66,
+        # Unmerged requests and streams hold slots too, and must survive the same faults.
+        asking(chat),
+        asking(chat, stream=True),
+        # A stream merges only within its replica, so those that can merge are sent together.
+        *[asking(streamed_prompts), asking(streamed_prompts, count=2, **usage)] * 2,
+        *[asking(chat, **composite)] * 4,
+        *[asking(chat, stream=True, **composite), asking(chat, stream=True, **composite, **usage)]
+        * 2,
+    )
 
 
 @dataclass
@@ -47,11 +86,7 @@ class Replica:
 
     def __post_init__(self) -> None:
         self.client = Client(self.gateway.port)
-        merged = endless(embedding, self.name, dimensions=32)
-        # Unmerged requests and streams hold slots too, and must survive the same faults.
-        unmerged = endless(chat, self.name, words=HEALTHY.answer_words)
-        streamed = endless(chat, self.name, words=HEALTHY.answer_words, stream=True)
-        self._workload = round_robin(*[merged] * 38, unmerged, streamed)
+        self._workload = workload(self.name)
 
     def held_for_others(self, open_calls: dict[int, list[str]]) -> int:
         own_calls = (open_calls.get(port, []) for port in self.gateway.local_ports())
@@ -76,6 +111,8 @@ def cause(sample: Sample, dead_spans_s: Sequence[tuple[float, float]], met_fault
         return "own replica"
     if sample.outcome is Outcome.ERROR and met_fault and sample.status in (429, 500, 502, 503):
         return "upstream"
+    if sample.outcome is Outcome.BROKEN and met_fault and sample.status == 200:
+        return "broken stream"
     if sample.outcome in (Outcome.OK, Outcome.WRONG, Outcome.HUNG):
         return sample.outcome
     return "other"
@@ -99,7 +136,7 @@ class FaultInjector:
         await self._hold("Redis is frozen", self._redis_frozen())
         await self._hold("Redis is full", self._redis_full())
         await self._hold("Redis restarts at once", self._redis_dead(), duration_s=0)
-        print("  the upstream starts to give 429s, 5xx and resets")
+        print("  the upstream starts to give 429s, 5xx, resets and broken streams")
         self.behaviour = FAULTY
         await self.upstream.behave(FAULTY)
         await asyncio.sleep(OUTAGE_S)
@@ -210,7 +247,12 @@ def judge_requests(replicas: list[Replica], faulted: set[str], min_answers: int)
         Figure(
             "answers checked", f"{causes['ok']:,}", f"{min_answers:,}", causes["ok"] >= min_answers
         ),
-        Figure("wrong answers", str(causes["wrong"]), "none", not causes["wrong"]),
+        Figure(
+            "wrong answers, and broken streams that look complete",
+            str(causes["wrong"]),
+            "none",
+            not causes["wrong"],
+        ),
         Figure("hung requests", str(causes["hung"]), "none", not causes["hung"]),
         Figure(
             "failed by Redis, by another replica, or for no known reason",
@@ -226,6 +268,7 @@ def judge_requests(replicas: list[Replica], faulted: set[str], min_answers: int)
         ),
         Figure("refused or cut off by their own dead replica", str(causes["own replica"])),
         Figure("failed by an upstream fault that they met", str(causes["upstream"])),
+        Figure("streams that the upstream broke off, visibly", str(causes["broken stream"])),
     ]
 
 
@@ -233,6 +276,8 @@ def judge_calls(
     counts: Counter[str], rejoined: list[bool], remote_members: list[int]
 ) -> list[Figure]:
     injected = f"{counts['refused']} 429s, {counts['errors']} 5xx, {counts['resets']} resets"
+    injected += f", {counts['cuts']} broken streams, {counts['garbled']} garbled composite replies"
+    largest = {shape: counts[f"largest:{shape}"] for shape in OWN_ITEMS}
     repeated = (
         f"{counts['repeated_calls']} of {counts['calls']:,} ({counts['repeated_items']} items)"
     )
@@ -248,6 +293,12 @@ def judge_calls(
             f"{sum(rejoined)} of {len(rejoined)}",
             f"all, within {RECOVERY_S:g} s",
             all(rejoined),
+        ),
+        Figure(
+            "items in the largest call of each shape",
+            str(largest),
+            "more than one caller's, or merging went untested",
+            all(largest[shape] > own for shape, own in OWN_ITEMS.items()),
         ),
         Figure("faults from the simulated upstream", injected),
         Figure("upstream calls that repeated work already accepted", repeated),

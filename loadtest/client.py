@@ -33,14 +33,27 @@ def header_value(head: bytes, name: bytes) -> bytes | None:
     return head[start : head.index(b"\r\n", start)].strip()
 
 
+class CutOff(ConnectionResetError):
+    """The connection closed before the response ended."""
+
+    def __init__(self, partial: Response | None) -> None:
+        super().__init__("closed before the response ended")
+        self.partial = partial
+
+
+def post_head(
+    path: str, size: int, headers: dict[str, str] | None, content_type: str = "application/json"
+) -> bytes:
+    more = "".join(f"{name}: {value}\r\n" for name, value in headers.items()) if headers else ""
+    return (
+        f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nAuthorization: Bearer sk-loadtest\r\n"
+        f"Content-Type: {content_type}\r\nContent-Length: {size}\r\n{more}\r\n"
+    ).encode()
+
+
 def post(path: str, body: Any, headers: dict[str, str] | None = None) -> bytes:
     payload = orjson.dumps(body)
-    more = "".join(f"{name}: {value}\r\n" for name, value in headers.items()) if headers else ""
-    head = (
-        f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nAuthorization: Bearer sk-loadtest\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(payload)}\r\n{more}\r\n"
-    )
-    return head.encode() + payload
+    return post_head(path, len(payload), headers) + payload
 
 
 def get(path: str) -> bytes:
@@ -71,6 +84,12 @@ class ResponseParser:
         else:
             body = bytes(self._buffer) if len(self._buffer) >= self._length else None
         return None if body is None else Response(int(self._head[9:12]), self._head, body)
+
+    def partial(self) -> Response | None:
+        """The head and the whole chunks that have come, if the response is chunked."""
+        if not self._head or self._length is not None:
+            return None
+        return Response(int(self._head[9:12]), self._head, b"".join(self._chunks))
 
     def _read_chunks(self) -> bytes | None:
         while (line_end := self._buffer.find(b"\r\n")) >= 0:
@@ -105,7 +124,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._waiter and not self._waiter.done():
-            self._waiter.set_exception(ConnectionResetError("closed before the response ended"))
+            self._waiter.set_exception(CutOff(self._parser.partial()))
 
 
 class Client:

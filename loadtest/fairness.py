@@ -1,15 +1,17 @@
-"""`make fairness`: tenants' shares and `high` latency, over three replicas on one Redis."""
+"""`make fairness`: tenants' shares, `high` latency, and what a bad neighbour can do."""
 
 import argparse
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import NamedTuple
 
 from loadtest.command import Figure, bounded, run, show
+from loadtest.isolation import BACKENDS, bad_neighbour
 from loadtest.load import caller_pool, open_loop
+from loadtest.neighbours import KINDS
 from loadtest.questions import Question, chat, embedding, endless
 from loadtest.rig import Rig
 from loadtest.simulated.behaviour import Behaviour
@@ -18,6 +20,8 @@ REPLICAS = 3
 SETTLE_S = 2.0
 SHARE_TOLERANCE = 0.10
 HIGH_SLOWDOWN = 1.5
+DURATION_S = 13.0
+NEIGHBOUR_DURATION_S = 5.0
 
 
 class Tenant(NamedTuple):
@@ -119,26 +123,51 @@ async def priority(rig: Rig, traffic: Traffic, duration_s: float) -> list[Figure
     ]
 
 
-async def fairness(duration_s: float) -> bool:
-    print(f"{REPLICAS} replicas, one Redis, a simulated upstream.")
+SCENARIOS = {"shares": shares, "priority": priority}
+NAMES = [*SCENARIOS, "neighbour", *KINDS, *BACKENDS]
+
+
+def select(only: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+    """The scenarios, and the backends and kinds of the bad-neighbour run, that these names pick."""
+    scenarios, backends, kinds = (
+        [name for name in names if name in only] for names in (SCENARIOS, BACKENDS, KINDS)
+    )
+    if backends or kinds or "neighbour" in only:
+        return scenarios, backends or list(BACKENDS), kinds or list(KINDS)
+    return scenarios, [], []
+
+
+async def fairness(only: Sequence[str], duration_s: float | None) -> bool:
+    scenarios, backends, kinds = select(only)
+    if scenarios:
+        print(f"{REPLICAS} replicas, one Redis, a simulated upstream.")
     none_missed = True
-    for scenario in (shares, priority):
+    for name in scenarios:
         for traffic in TRAFFIC:
-            with Rig.named(f"fairness-{scenario.__name__}-{traffic.name.split()[-1]}") as rig:
-                none_missed &= show(await scenario(rig, traffic, duration_s))
+            with Rig.named(f"fairness-{name}-{traffic.name.split()[-1]}") as rig:
+                none_missed &= show(await SCENARIOS[name](rig, traffic, duration_s or DURATION_S))
+    for backend in backends:
+        with Rig.named(f"fairness-neighbour-{backend}") as rig:
+            none_missed &= await bad_neighbour(
+                rig, backend, kinds, duration_s or NEIGHBOUR_DURATION_S
+            )
     return none_missed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m loadtest.fairness", description=__doc__)
+    parser.add_argument("--only", metavar="NAME,...", help=f"some of: {', '.join(NAMES)}")
     parser.add_argument(
         "--seconds",
         type=bounded(float, 2, 300),
-        default=13,
-        help="length of each measurement (default: %(default)s)",
+        help=f"length of each measurement (default: {DURATION_S:g}, "
+        f"and {NEIGHBOUR_DURATION_S:g} beside a neighbour)",
     )
     options = parser.parse_args()
-    run(lambda: fairness(options.seconds))
+    only = options.only.split(",") if options.only else NAMES
+    if unknown := [name for name in only if name not in NAMES]:
+        parser.error(f"--only: no such name: {', '.join(unknown)}")
+    run(lambda: fairness(only, options.seconds))
 
 
 if __name__ == "__main__":

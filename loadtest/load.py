@@ -11,7 +11,7 @@ from enum import StrEnum
 from time import monotonic
 from typing import NamedTuple
 
-from loadtest.client import Client
+from loadtest.client import Client, CutOff
 from loadtest.questions import Question, Workload
 
 MAX_OPEN_REQUESTS = 5000
@@ -88,6 +88,9 @@ async def ask(
     try:
         response = await client.send(question.request, timeout_s)
     except OSError as error:
+        if isinstance(error, CutOff) and error.partial:
+            outcome = Outcome.BROKEN if question.is_begun_by(error.partial.body) else Outcome.WRONG
+            return Sample(due_s, monotonic() - due_s, outcome, error.partial.status)
         outcome = Outcome.HUNG if isinstance(error, TimeoutError) else Outcome.BROKEN
         return Sample(due_s, monotonic() - due_s, outcome)
     latency_s = monotonic() - due_s

@@ -121,6 +121,13 @@ class Server:
     def memory_mb(self) -> float:
         return sum(process.memory_info().rss for process in self._process_tree()) / 1e6
 
+    def peak_memory_mb(self) -> float | None:
+        """The most that was ever resident, in the gateway's MB of 2**20 bytes. Only Linux tells."""
+        if not psutil.LINUX:
+            return None
+        status = Path(f"/proc/{self._process_tree()[0].pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
 
 class Gateway(Server):
     admin_port: int

@@ -11,6 +11,7 @@ from loadtest.simulated import answers
 
 EMBEDDINGS_PATH = "/v1/embeddings"
 CHAT_PATH = "/v1/chat/completions"
+COMPLETIONS_PATH = "/v1/completions"
 MODEL = "simulated"
 
 _serials = itertools.count()
@@ -28,6 +29,23 @@ class Question(NamedTuple):
         except (ValueError, LookupError, TypeError):
             return False
 
+    def is_begun_by(self, body: bytes) -> bool:
+        """Whether a broken stream holds only its own text, and ends no choice short of its end."""
+        if self.read is not _read_stream:
+            return True
+        try:
+            texts, finished, is_done = _read_events(body[: body.rfind(b"\n") + 1])
+            if is_done:
+                return self.is_answered_by(body)
+            return all(
+                text == self.expected[index]
+                if index in finished
+                else self.expected[index].startswith(text)
+                for index, text in texts.items()
+            )
+        except (ValueError, LookupError, TypeError):
+            return False
+
 
 Workload = Iterator[Question]
 
@@ -41,12 +59,26 @@ def _read_message(body: bytes) -> str:
     return choice["message"]["content"]
 
 
-def _read_stream(body: bytes) -> str:
-    *events, last = (line[5:].strip() for line in body.splitlines() if line.startswith(b"data:"))
-    if last != b"[DONE]":
+def _read_events(body: bytes) -> tuple[dict[int, str], set[int], bool]:
+    """Each choice's text, the choices that have finished, and whether `[DONE]` came last."""
+    events = [line[5:].strip() for line in body.splitlines() if line.startswith(b"data:")]
+    is_done = events[-1:] == [b"[DONE]"]
+    texts: dict[int, str] = {}
+    finished = set()
+    for event in events[: len(events) - is_done]:
+        for choice in orjson.loads(event)["choices"]:
+            text = choice["text"] if "text" in choice else choice["delta"].get("content")
+            texts[choice["index"]] = texts.get(choice["index"], "") + (text or "")
+            if choice["finish_reason"]:
+                finished.add(choice["index"])
+    return texts, finished, is_done
+
+
+def _read_stream(body: bytes) -> dict[int, str]:
+    texts, finished, is_done = _read_events(body)
+    if not is_done or finished != texts.keys():
         raise ValueError("the stream was cut off")
-    choices = (choice for event in events for choice in orjson.loads(event)["choices"])
-    return "".join(choice["delta"].get("content") or "" for choice in choices)
+    return texts
 
 
 def unique_text(label: str = "text", tokens: int = 12) -> str:
@@ -78,8 +110,17 @@ def chat(
     """`words` must be the upstream's `answer_words`."""
     messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
     request = post(CHAT_PATH, {"model": MODEL, "messages": messages, **fields}, headers)
-    read = _read_stream if fields.get("stream") else _read_message
-    return Question(text, request, read, answers.completion(text, words))
+    answer = answers.completion(text, words)
+    if fields.get("stream"):
+        return Question(text, request, _read_stream, {0: answer})
+    return Question(text, request, _read_message, answer)
+
+
+def streamed_prompts(text: str, words: int = 1, count: int = 1, **fields: Any) -> Question:
+    prompts = [text, *(f"{text} {number}" for number in range(1, count))]
+    body = {"model": MODEL, "prompt": prompts if count > 1 else text, "stream": True, **fields}
+    expected = {index: answers.completion(prompt, words) for index, prompt in enumerate(prompts)}
+    return Question(text, post(COMPLETIONS_PATH, body), _read_stream, expected)
 
 
 def endless(

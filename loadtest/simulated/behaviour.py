@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# A call gets 400, or no answer at all, if one of its items starts with this word.
+REFUSED, HANGING = "refuse-me", "hang-on-me"
+
 
 @dataclass(frozen=True, slots=True)
 class Behaviour:
@@ -10,6 +13,8 @@ class Behaviour:
     one_at_a_time: bool = False
     # Calls allowed in any second. 0: no limit.
     calls_per_s: int = 0
+    # A larger body gets a fixed answer unread, so that it delays no other call. 0: no limit.
+    max_parsed_bytes: int = 0
 
     # Chat. A system message that was seen before is cached and costs no prefill.
     prefill_ms_per_token: float = 0.0
@@ -22,6 +27,8 @@ class Behaviour:
     refused_share: float = 0.0
     error_share: float = 0.0
     reset_share: float = 0.0
+    # The share of streams whose connection is reset partway.
+    cut_share: float = 0.0
 
     # Remember every item, to count repeats, tokens by label and who met a fault.
     track_items: bool = False

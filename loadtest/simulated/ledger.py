@@ -18,6 +18,9 @@ class Ledger:
 
     def fail(self, work: Work, fault: str, track_items: bool) -> None:
         self.counts["calls"] += 1
+        self.note_fault(work, fault, track_items)
+
+    def note_fault(self, work: Work, fault: str, track_items: bool) -> None:
         self.counts[fault] += 1
         if track_items and len(self.faulted) < MAX_ITEMS:
             self.faulted.update(work.items)
@@ -29,6 +32,8 @@ class Ledger:
         counts["prompt_tokens"] += work.prompt_tokens
         counts["cached_tokens"] += work.cached_tokens
         counts["output_tokens"] += work.output_tokens
+        if work.shape:
+            counts[f"largest:{work.shape}"] = max(counts[f"largest:{work.shape}"], len(work.items))
         if work.garbled:
             counts["garbled"] += 1
         if track_items and len(self._accepted) < MAX_ITEMS:

@@ -24,6 +24,8 @@ class Work:
     cached_tokens: int = 0
     output_tokens: int = 0
     garbled: bool = False
+    # For a call whose items share one generated reply, how they do.
+    shape: str = ""
 
 
 def error_body(message: str, kind: str, code: str | None = None) -> bytes:
@@ -49,6 +51,43 @@ def embed(request: dict[str, Any]) -> Work:
     return Work(items, tokens, body)
 
 
+def unread() -> Work:
+    """For a large body, which is taken for one image or recording."""
+    work = Work([], 1000)
+    work.body = _envelope({"model": "simulated"}, "chat.completion", [], usage=_usage(work))
+    return work
+
+
+def complete_prompts(request: dict[str, Any], behaviour: Behaviour) -> Work:
+    prompts = request["prompt"] if isinstance(request["prompt"], list) else [request["prompt"]]
+    texts = [answers.completion(prompt, behaviour.answer_words) for prompt in prompts]
+    work = Work(prompts, sum(map(count_tokens, prompts)))
+    work.output_tokens = sum(map(count_tokens, texts))
+
+    def choice(index: int, text: str, finish_reason: str | None) -> dict[str, Any]:
+        return {"index": index, "text": text, "finish_reason": finish_reason}
+
+    def event(choices: list[Any], **more: Any) -> bytes:
+        return b"data: %b\n\n" % _envelope(request, "text_completion", choices, **more)
+
+    if not request.get("stream"):
+        choices = [choice(index, text, "stop") for index, text in enumerate(texts)]
+        work.body = _envelope(request, "text_completion", choices, usage=_usage(work))
+        return work
+    work.shape = "prompt stream"
+    # The choices advance together, the last one first, and each ends in a step of its own.
+    rows = list(enumerate(texts))[::-1]
+    for start in range(0, len(texts[0]), CHARS_PER_TOKEN):
+        step = (choice(index, text[start : start + CHARS_PER_TOKEN], None) for index, text in rows)
+        work.events.append(b"".join(event([each]) for each in step))
+    work.events += [event([choice(index, "", "stop")]) for index, _ in rows]
+    wants_usage = (request.get("stream_options") or {}).get("include_usage")
+    work.events.append(
+        (event([], usage=_usage(work)) if wants_usage else b"") + b"data: [DONE]\n\n"
+    )
+    return work
+
+
 class ChatModel:
     def __init__(self) -> None:
         self._cached_prompts: set[str] = set()
@@ -63,6 +102,8 @@ class ChatModel:
             cached_tokens=self._cached_tokens(texts[0]) if len(texts) > 1 else 0,
             garbled=bool(composite) and self._rng.random() < behaviour.garbled_share,
         )
+        if composite:
+            work.shape = "composite stream" if request.get("stream") else "composite"
         written = [answers.completion(item, behaviour.answer_words) for item in work.items]
         if work.garbled:
             content = "Here you are: " + ", ".join(written)

@@ -8,6 +8,7 @@ import random
 import socket
 import struct
 from contextlib import nullcontext
+from functools import lru_cache
 from http import HTTPStatus
 from time import monotonic
 from typing import cast
@@ -15,15 +16,22 @@ from typing import cast
 import orjson
 
 from loadtest.client import header_value
-from loadtest.simulated.behaviour import Behaviour
+from loadtest.simulated.behaviour import HANGING, REFUSED, Behaviour
 from loadtest.simulated.ledger import Ledger
 from loadtest.simulated.limiter import SlidingWindow
-from loadtest.simulated.replies import ChatModel, Work, embed, error_body
+from loadtest.simulated.replies import ChatModel, Work, complete_prompts, embed, error_body, unread
 
 MAX_REQUEST_BYTES = 64 * 2**20
+_LONG_LIST_BYTES = 2**11
 _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n%b\r\n"
 )
+
+
+@lru_cache(maxsize=32)
+def _embed_once(body: bytes) -> Work:
+    """Writing the reply to a long list holds up every other call, as a real API's would not."""
+    return embed(orjson.loads(body))
 
 
 class Exchange(asyncio.Protocol):
@@ -71,6 +79,13 @@ class Exchange(asyncio.Protocol):
         self.transport.abort()
 
 
+def _fault_in(work: Work) -> str | None:
+    for item in work.items:
+        if item.startswith((REFUSED, HANGING)):
+            return "bad_inputs" if item.startswith(REFUSED) else "hangs"
+    return None
+
+
 class Upstream:
     def __init__(self, behaviour: Behaviour) -> None:
         self.exchanges: set[Exchange] = set()
@@ -86,10 +101,15 @@ class Upstream:
 
     def handle(self, exchange: Exchange, path: bytes, body: bytes) -> None:
         try:
-            if path.endswith(b"/embeddings"):
-                self._call(exchange, embed(orjson.loads(body)))
+            if 0 < self._behaviour.max_parsed_bytes < len(body):
+                self._call(exchange, unread())
+            elif path.endswith(b"/embeddings"):
+                is_long = self._behaviour.max_parsed_bytes and len(body) > _LONG_LIST_BYTES
+                self._call(exchange, _embed_once(body) if is_long else embed(orjson.loads(body)))
             elif path.endswith(b"/chat/completions"):
                 self._call(exchange, self._chat.complete(orjson.loads(body), self._behaviour))
+            elif path.endswith(b"/completions"):
+                self._call(exchange, complete_prompts(orjson.loads(body), self._behaviour))
             elif path == b"/counts":
                 exchange.respond(200, orjson.dumps(self._ledger.counts))
             elif path == b"/faulted":
@@ -116,7 +136,7 @@ class Upstream:
         behaviour, now_s = self._behaviour, monotonic()
         admitted = self._window is None or self._window.admit(now_s)
         headers = self._window.headers(now_s) if self._window else b""
-        if fault := self._draw_fault() if admitted else "refused":
+        if fault := (_fault_in(work) or self._draw_fault()) if admitted else "refused":
             self._ledger.fail(work, fault, behaviour.track_items)
             self._fail(exchange, fault, headers)
             return
@@ -151,7 +171,9 @@ class Upstream:
         elif fault == "errors":
             status = self._rng.choice((500, 502, 503))
             exchange.respond(status, error_body("Simulated failure", "server_error"), headers)
-        else:
+        elif fault == "bad_inputs":
+            exchange.respond(400, error_body("Invalid input", "invalid_request_error"), headers)
+        elif fault == "resets":
             exchange.reset()
 
     async def _work(
@@ -166,7 +188,13 @@ class Upstream:
             await asyncio.sleep(prefill_ms / 1000)
             exchange.transport.write(_STREAM_HEAD % headers)
             *tokens, ending = work.events
-            for event in tokens:
+            is_cut = self._behaviour.cut_share and self._rng.random() < self._behaviour.cut_share
+            cut_at = self._rng.randrange(len(tokens)) if is_cut else None
+            for number, event in enumerate(tokens):
                 await asyncio.sleep(token_s)
+                if number == cut_at:
+                    self._ledger.note_fault(work, "cuts", self._behaviour.track_items)
+                    exchange.reset()
+                    return
                 exchange.transport.write(b"%x\r\n%b\r\n" % (len(event), event))
             exchange.transport.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(ending), ending))
