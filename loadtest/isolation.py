@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -25,8 +26,8 @@ SETTINGS = {
     # As in deploy/kubernetes/sidecar-deployment.yaml.
     "MAX_QUEUED_MB": 64,
     "MAX_BODY_MB": 32,
+    "UPSTREAM_RPM": 3000,
     "UPSTREAM_KIND": "openai",
-    "UPSTREAM_RPM": 1200,
     "UPSTREAM_TPM": 2_000_000,
     "MAX_IN_FLIGHT": 12,
     # So that hanging inputs time out within the run.
@@ -47,7 +48,8 @@ def judge(name: str, harmless: Measurement, bad: Measurement) -> list[Figure]:
     harmless_ms, bad_ms = harmless.settled.percentile_ms(99), bad.settled.percentile_ms(99)
     both = harmless.whole + bad.whole
     # A harmless neighbour that is turned away costs less than it should, or is not harmless.
-    is_baseline = set(harmless.neighbour_endings) - {"unanswered"} == {"200"}
+    endings = Counter(harmless.neighbour_endings)
+    is_baseline = endings.keys() <= {"200", "unanswered"} and endings["200"] > endings["unanswered"]
     return [
         Figure(
             f"{name}, the other tenant's failures",

@@ -16,7 +16,7 @@ from loadtest.simulated.behaviour import HANGING, REFUSED
 
 # Those of the well-behaved tenant, so that the two may share calls.
 DIMENSIONS = 32
-LARGE_BYTES = 8 * 2**20
+LARGE_BYTES, FILE_BYTES = 8 * 2**20, 2 * 2**20
 SLOW_READ_BYTES, SLOW_READ_S = 4096, 0.1
 
 
@@ -91,9 +91,9 @@ def _image() -> list[Request]:
 def _uploads(stalls: bool) -> list[Request]:
     """A form is streamed to the upstream and so takes a slot. A JSON body takes memory."""
     part = b'--part\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
-    body = part % (b"model", MODEL.encode()) + part % (b"file", bytes(LARGE_BYTES)) + b"--part--"
+    body = part % (b"model", MODEL.encode()) + part % (b"file", bytes(FILE_BYTES)) + b"--part--"
     form = Request("/v1/audio/transcriptions", body, "multipart/form-data; boundary=part")
-    return [request._replace(stalls=stalls) for request in (form, *_image())]
+    return [request._replace(stalls=stalls) for request in (form, form, *_image())]
 
 
 def _large_replies(reads_slowly: bool) -> list[Request]:
@@ -102,12 +102,12 @@ def _large_replies(reads_slowly: bool) -> list[Request]:
     return [request._replace(reads_slowly=reads_slowly) for request in lists]
 
 
-_ORDINARY = Traffic(4, partial(_inputs, "ordinary"))
+_ORDINARY = Traffic(8, partial(_inputs, "ordinary"))
 
 KINDS = {
-    "refused": Kind("refused inputs", Traffic(4, partial(_inputs, REFUSED)), _ORDINARY, 3),
+    "refused": Kind("refused inputs", Traffic(8, partial(_inputs, REFUSED)), _ORDINARY, 3),
     # Finding whose input hangs takes several of the upstream's timeouts.
-    "hanging": Kind("hanging inputs", Traffic(4, partial(_inputs, HANGING)), _ORDINARY, 6),
+    "hanging": Kind("hanging inputs", Traffic(8, partial(_inputs, HANGING)), _ORDINARY, 6),
     # Equal in tokens and in the size of the reply, but only one is over the cap of 2,048 items.
     "lists": Kind(
         "oversized lists",
@@ -121,7 +121,7 @@ KINDS = {
     ),
     "dense": Kind("dense bodies", Traffic(1, _dense), Traffic(1, _image)),
     "stalled": Kind(
-        "stalled uploads", Traffic(4, partial(_uploads, True)), Traffic(4, partial(_uploads, False))
+        "stalled uploads", Traffic(6, partial(_uploads, True)), Traffic(6, partial(_uploads, False))
     ),
     "slow": Kind(
         "slow reading",

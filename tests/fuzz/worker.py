@@ -35,10 +35,11 @@ class Worker:
         if len(data) > 1 and self._growing_s < GROWING_SHARE * (process_time() - self._started_s):
             start_s = process_time()
             self._grow(data)
+            self._nest(data)
             self._growing_s += process_time() - start_s
 
     def _grow(self, data):
-        """Repeat a part of the input, which makes deep nesting and long numbers too."""
+        """Repeat a part of the input, and see how the time grows."""
         rng = random_for(data)
         start = rng.randrange(1, len(data))
         part = data[start : start + rng.choice((1, 2, rng.randint(1, 16), rng.randint(1, 200)))]
@@ -50,6 +51,14 @@ class Worker:
             for _ in range(2)
         ):
             self._keep("slow", large, f"The time is not linear in the repeats of {part!r}.\n")
+
+    def _nest(self, data):
+        """Bury a number in objects, about as deep as a decoder goes, which mutation never does."""
+        rng = random_for(data)
+        if numbers := list(re.finditer(rb"(?<=:) ?\d+", data)):
+            start, end = rng.choice(numbers).span()
+            depth = sys.getrecursionlimit() - rng.choice((300, rng.randrange(40)))
+            self._timed(data[:start] + b'{"a":' * depth + b"1" + b"}" * depth + data[end:])
 
     def _timed(self, data):
         start_s = process_time()

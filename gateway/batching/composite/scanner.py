@@ -106,11 +106,11 @@ class Scanner:
         return True
 
     def _in_key(self) -> bool:
-        _, ended = self._read_string()
+        written, ended = self._read_string()
         if ended:
             self._tokens.append(Key(_parse("".join(self._source))))
             self._step = self._before_colon
-        return ended
+        return ended or bool(written)
 
     def _before_colon(self) -> bool:
         if not self._expect(":"):
@@ -134,7 +134,7 @@ class Scanner:
             self._tokens.append(Text(_parse(f'"{written}"') if "\\" in written else written))
         if ended:
             self._step = self._after_value
-        return ended
+        return ended or bool(written)
 
     def _in_value(self) -> bool:
         self._source.append(self._take(_UNQUOTED))
@@ -151,10 +151,10 @@ class Scanner:
         return True
 
     def _in_inner_string(self) -> bool:
-        _, ended = self._read_string()
+        written, ended = self._read_string()
         if ended:
             self._step = self._in_value
-        return ended
+        return ended or bool(written)
 
     def _after_value(self) -> bool:
         if not (char := self._expect(",}")):
@@ -176,7 +176,8 @@ class Scanner:
         """The whole characters at hand, still escaped, and whether the string ends after them."""
         written = self._take(_CHARACTERS)
         ended = self._text.startswith('"', self._at)
-        if not ended and not _CUT_ESCAPE.match(self._text, self._at):
+        # Characters before a fault go out first, as they would if the text were cut after them.
+        if not (ended or written) and not _CUT_ESCAPE.match(self._text, self._at):
             raise SplitError("a string in the reply is not valid JSON")
         self._at += ended
         self._source.append(written + '"' * ended)

@@ -126,3 +126,10 @@ def test_refuses(text):
 def test_an_endless_reply_is_refused():
     with pytest.raises(SplitError, match="too long"):
         scan(['{"1": "', "a" * MAX_REPLY_CHARS])
+
+
+def test_text_before_a_bad_character_goes_out_before_the_fault():
+    tokens = []
+    with pytest.raises(SplitError):
+        tokens.extend(Scanner().feed('{"1":"fine\x01'))
+    assert tokens == [Key("1"), Text("fine")]
