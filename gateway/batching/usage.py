@@ -15,6 +15,8 @@ _PART_OF = {
     "prompt_token_details": "prompt_tokens",
 }
 _MAX_COUNT = 2**31
+# Objects below this depth become null. A decoder accepts more nesting than recursion here could.
+_MAX_DEPTH = 8
 
 
 class Usage(NamedTuple):
@@ -59,11 +61,15 @@ def share_usage(
     Output counts go by `output_weights`, if there are any. A share stays consistent:
     its total is the sum of its parts, and no detail exceeds the count it belongs to.
     """
-    return _share(usage, input_weights, output_weights or input_weights, minimum=1)
+    return _share(usage, input_weights, output_weights or input_weights, minimum=1, depth=0)
 
 
 def _share(
-    value: Any, input_weights: Sequence[int], output_weights: Sequence[int], minimum: int
+    value: Any,
+    input_weights: Sequence[int],
+    output_weights: Sequence[int],
+    minimum: int,
+    depth: int,
 ) -> list[Any]:
     if type(value) is int:
         return apportion(value, input_weights, minimum=minimum)
@@ -73,16 +79,18 @@ def _share(
         return [value * share / 10**9 for share in apportion(10**9, input_weights)]
     if type(value) is not dict or not value:
         return [value] * len(input_weights)
+    if depth == _MAX_DEPTH:
+        return [None] * len(input_weights)
     columns: dict[str, list[Any]] = {}
     for name in sorted(value, key=lambda name: name in _PART_OF or name.endswith("_details")):
         parent = _PART_OF.get(name) or name.removesuffix("_details")
         if parent in columns and type(value[parent]) is int:
-            columns[name] = _share(value[name], columns[parent], columns[parent], minimum=0)
+            columns[name] = _share(value[name], columns[parent], columns[parent], 0, depth + 1)
         else:
             weights = (
                 output_weights if any(word in name for word in _OUTPUT_WORDS) else input_weights
             )
-            columns[name] = _share(value[name], weights, output_weights, minimum)
+            columns[name] = _share(value[name], weights, output_weights, minimum, depth + 1)
     for names in _ADDENDS:
         parts = [name for name in names if type(value.get(name)) is int]
         total = value.get("total_tokens")
@@ -98,19 +106,24 @@ def _share(
     return [dict(zip(value, row, strict=True)) for row in zip(*ordered, strict=True)]
 
 
-def add_usage(first: Any, second: Any) -> Any:
+def add_usage(first: Any, second: Any, depth: int = 0) -> Any:
     """The sum of two usage objects, number by number."""
     if type(first) in (int, float) and type(second) in (int, float):
         return first + second
     if type(first) is dict and type(second) is dict:
-        return {name: add_usage(first.get(name), second.get(name)) for name in first | second}
+        if depth == _MAX_DEPTH:
+            return None
+        names = first | second
+        return {name: add_usage(first.get(name), second.get(name), depth + 1) for name in names}
     return second if first is None else first
 
 
-def zero_usage(usage: Any) -> Any:
+def zero_usage(usage: Any, depth: int = 0) -> Any:
     """The same shape with nothing counted, for an answer that cost no call."""
     if type(usage) is dict:
-        return {name: zero_usage(value) for name, value in usage.items()}
+        if depth == _MAX_DEPTH:
+            return None
+        return {name: zero_usage(value, depth + 1) for name, value in usage.items()}
     return 0 if type(usage) in (int, float) else usage
 
 

@@ -4,7 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.batching.usage import Usage, add_usage, apportion, divide, read_usage, share_usage
+from gateway.batching.usage import (
+    Usage,
+    add_usage,
+    apportion,
+    divide,
+    read_usage,
+    share_usage,
+    zero_usage,
+)
 from tests.batching import replies
 
 weights = st.integers(0, 1000)
@@ -88,3 +96,11 @@ def test_a_divided_usage_adds_back_up(estimates, uncached, cached, output_tokens
     shares = divide(total, estimates)
     assert [sum(column) for column in zip(*shares, strict=True)] == list(total)
     assert all(share.limited_tokens >= 0 for share in shares)
+
+
+def test_counts_survive_beside_objects_nested_as_deep_as_a_decoder_goes():
+    deep = reduce(lambda inner, _: {"a": inner}, range(2000), 1)
+    usage = {"prompt_tokens": 4, "extra": deep}
+    assert [share["prompt_tokens"] for share in share_usage(usage, [1, 1])] == [2, 2]
+    assert add_usage(usage, usage)["prompt_tokens"] == 8
+    assert zero_usage(usage)["prompt_tokens"] == 0
