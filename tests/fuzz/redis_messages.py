@@ -91,7 +91,7 @@ def check_wire(data):
 
 
 def _result(response):
-    request = RemoteRequest(_FLOW, 1, "", b"", [Usage(3, 4)])
+    request = RemoteRequest(_FLOW, 1, "", "", 0, b"", [Usage(3, 4)])
     return b"\0" + messages.encode(RemoteResult.of(request, response, None, None))
 
 
@@ -114,7 +114,7 @@ TARGETS = {
         [
             _result(Response(200, [("Content-Type", "application/json")], b"{}")),
             _result(Response.of(GatewayError(Code.queue_timeout))),
-            b"\1" + messages.encode((_FLOW, 1000.0, "", b"{}")),
+            b"\1" + messages.encode((_FLOW, 1000.0, "", "agent", 0, b"{}")),
         ],
     ),
 }

@@ -39,6 +39,7 @@ _RESPONSES = [
         _JSON,
         b'[{"text":"~"},{"usageMetadata":{"promptTokenCount":3}}]',
     ),
+    ("/generate", _JSON, b'[{"text":"~","meta_info":%b},{"meta_info":%b}]' % (_COUNTS, _COUNTS)),
     (
         "/api/chat",
         "application/x-ndjson",
@@ -106,7 +107,7 @@ def check_shares(data):
     pending = [(counts, shares)]
     while pending:
         whole, parts = pending.pop()
-        if type(whole) is dict:
+        if type(whole) is dict and None not in parts:
             pending += ((whole[name], [part[name] for part in parts]) for name in whole)
         elif type(whole) is int:
             assert sum(parts) == whole

@@ -7,10 +7,10 @@ import pytest
 
 from loadtest.client import Client, ResponseParser, fetch
 from loadtest.load import Outcome, RunError, ask, closed_loop, open_loop
-from loadtest.questions import chat, embedding, endless
+from loadtest.questions import chat, embedding, endless, streamed_prompts
 from loadtest.rig import Rig
 from loadtest.simulated.answers import completion
-from loadtest.simulated.behaviour import Behaviour
+from loadtest.simulated.behaviour import HANGING, REFUSED, Behaviour
 from loadtest.simulated.limiter import SlidingWindow
 
 KINDS = {
@@ -18,6 +18,7 @@ KINDS = {
     "float": lambda text: embedding(text, encoding="float"),
     "chat": chat,
     "stream": lambda text: chat(text, stream=True),
+    "prompts": lambda text: streamed_prompts(text, count=2),
 }
 
 
@@ -54,6 +55,30 @@ async def test_a_stream_without_its_end_is_not_an_answer(rig):
     body = (await fetch((await rig.simulated()).port, question.request)).body
     assert question.is_answered_by(body)
     assert not question.is_answered_by(body.replace(b"data: [DONE]", b""))
+
+
+async def test_a_broken_stream_must_hold_only_the_start_of_its_own_answer(rig):
+    upstream = await rig.simulated(Behaviour(answer_words=50, decode_ms_per_token=1, cut_share=1))
+    question = streamed_prompts("mine", words=50)
+    assert await outcome_of(upstream, question) is Outcome.BROKEN
+    swapped = question._replace(request=streamed_prompts("yours").request)
+    assert await outcome_of(upstream, swapped) is Outcome.WRONG
+
+
+@pytest.mark.parametrize(
+    ("finish_reason", "ending", "is_honest"),
+    [(None, b"data: {", True), ("stop", b"", False), (None, b"data: [DONE]\n\n", False)],
+)
+def test_half_an_answer_must_not_look_complete(finish_reason, ending, is_honest):
+    choice = {"index": 0, "text": completion("mine", 1), "finish_reason": finish_reason}
+    body = b"data: %b\n\n%b" % (json.dumps({"choices": [choice]}).encode(), ending)
+    assert streamed_prompts("mine", words=2).is_begun_by(body) is is_honest
+
+
+async def test_a_marked_input_is_refused_or_hangs(rig):
+    upstream = await rig.simulated()
+    assert await outcome_of(upstream, embedding(f"{REFUSED} 1")) is Outcome.ERROR
+    assert await outcome_of(upstream, embedding(f"{HANGING} 1"), 0.1) is Outcome.HUNG
 
 
 async def test_each_fault_is_seen_and_remembered(rig):
@@ -107,7 +132,7 @@ async def test_a_composite_prompt_is_answered_by_id_unless_garbled(rig):
 
 async def test_the_bare_proxy_forwards_every_kind(rig):
     proxy = await rig.bare_proxy(await rig.simulated())
-    assert [await outcome_of(proxy, make("text")) for make in KINDS.values()] == [Outcome.OK] * 4
+    assert [await outcome_of(proxy, make("text")) for make in KINDS.values()] == [Outcome.OK] * 5
 
 
 async def test_open_loop_latency_counts_from_when_a_request_was_due(rig):

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from loadtest import chaos, fairness, rolling
+from loadtest import chaos, fairness, isolation, rolling
 from loadtest.bench import report
 from loadtest.bench.overhead import BASELINE_LIMIT, Cost, compare_costs
 from loadtest.bench.row import Result, at_most
@@ -28,6 +28,8 @@ def test_failing_fast_does_not_improve_a_percentile():
     [
         (Sample(9.5, 1.0, Outcome.BROKEN), False, "own replica"),
         (Sample(5.0, 1.0, Outcome.BROKEN), True, "other"),
+        (Sample(5.0, 1.0, Outcome.BROKEN, 200), True, "broken stream"),
+        (Sample(5.0, 1.0, Outcome.BROKEN, 200), False, "other"),
         (Sample(5.0, 1.0, Outcome.ERROR, 502), True, "upstream"),
         (Sample(5.0, 1.0, Outcome.ERROR, 502), False, "other"),
         (Sample(5.0, 1.0, Outcome.ERROR, 400), True, "other"),
@@ -43,6 +45,31 @@ def test_shares_must_follow_the_weights():
     assert show(fairness.judge_shares("", Counter(light=105, middle=200, heavy=400)))
     assert not show(fairness.judge_shares("", Counter(light=120, middle=200, heavy=400)))
     assert not show(fairness.judge_shares("", Counter()))
+
+
+def beside_neighbour(latency_s, unsettled=(), endings=None):
+    settled = Tally([SERVED._replace(latency_s=latency_s)])
+    return isolation.Measurement(Tally(list(unsettled)) + settled, settled, endings or {"200": 9})
+
+
+@pytest.mark.parametrize(
+    ("harmless", "bad", "met"),
+    [
+        (beside_neighbour(1), beside_neighbour(2, [SERVED._replace(latency_s=9)]), True),
+        (beside_neighbour(1), beside_neighbour(2.1), False),
+        (beside_neighbour(1), beside_neighbour(1, [Sample(0, 0, Outcome.ERROR, 504)]), False),
+        (beside_neighbour(1, endings={"200": 9, "429": 1}), beside_neighbour(1), False),
+        (beside_neighbour(1, endings={"200": 1, "unanswered": 9}), beside_neighbour(1), False),
+    ],
+)
+def test_a_neighbour_may_slow_others_only_until_settled_and_never_fail_them(harmless, bad, met):
+    assert show(isolation.judge("", harmless, bad)) is met
+
+
+def test_only_picks_scenarios_backends_and_kinds():
+    assert fairness.select(["shares"]) == (["shares"], [], [])
+    assert fairness.select(["dense"]) == ([], ["local", "redis"], ["dense"])
+    assert fairness.select(["redis"]) == ([], ["redis"], list(isolation.KINDS))
 
 
 def test_one_lost_request_or_unclean_exit_fails_a_rolling_restart():
