@@ -13,7 +13,7 @@ from gateway.scheduling.model import Debit, Feedback, FlushPolicy, Limits, Pace,
 from gateway.scheduling.redis import messages
 from gateway.scheduling.redis.link import connect
 from gateway.scheduling.redis.outbox import Outbox
-from gateway.scheduling.redis.scripts import STEP, Stepper
+from gateway.scheduling.redis.scripts import STEP, STEP_LIBRARY, Stepper
 from tests.scheduling.peers import HIGH, Site, derived, entry, flow, group
 
 SEEDS = range(int(os.environ.get("TEST_SCHEDULER_SEEDS", "24")))
@@ -25,13 +25,13 @@ START_MS = 9 * 10**12
 class Pair:
     """Makes each call on both schedulers, and compares what they do at every step."""
 
-    def __init__(self, link, limits):
+    def __init__(self, link, limits, as_function):
         self.now_ms, self.limits = START_MS, limits
         self.waiting = {}
         # Each permit of the queue, with the id of its twin in Redis.
         self.running = {}
         self._queue, self._outbox = Queue(limits), Outbox(REPLICA)
-        self._link, self._stepper = link, Stepper(Site().prefix, REPLICA)
+        self._link, self._stepper = link, Stepper(Site().prefix, REPLICA, as_function=as_function)
         self._wakes_ms, self._expired, self._arrivals = (math.inf, math.inf), [], set()
 
     def set_limits(self, limits):
@@ -158,7 +158,7 @@ def random_feedback(rng, permit, tenants):
     return Feedback(used, rng.randint(0, len(permit.members)), tuning, pace, debits)
 
 
-def play(rng, pair, groups, tenants):
+def play(rng, pair, groups, tenants, burst):
     """One step's calls, in the order in which the script applies them."""
     if rng.random() < 0.02:
         pair.set_limits(random_limits(rng))
@@ -169,7 +169,7 @@ def play(rng, pair, groups, tenants):
     for remove in (pair.withdraw, pair.expire):
         if pair.waiting and rng.random() < 0.15:
             remove(rng.choice(list(pair.waiting.values())))
-    for _ in range(rng.choice([0, 0, 1, 1, 2, len(tenants)]) * (len(pair.waiting) < 150)):
+    for _ in range(burst):
         sender = random_flow(rng, tenants)
         sizes = {"items": rng.choice([1, 1, 3]), "tokens": random_tokens(rng)}
         urgent = rng.random() < (0.7 if sender.priority == HIGH else 0.02)
@@ -184,6 +184,7 @@ async def link(single):
     address = parse_redis_url(single.url)
     opened = await connect(address, address.nodes[0])
     await opened.call("SCRIPT", "LOAD", STEP.text)
+    await opened.call("FUNCTION", "LOAD", "REPLACE", STEP_LIBRARY)
     yield opened
     await opened.close()
 
@@ -191,10 +192,12 @@ async def link(single):
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_both_grant_the_same_permits_at_the_same_times(link, seed):
     rng = random.Random(seed)
-    pair = Pair(link, random_limits(rng))
+    pair = Pair(link, random_limits(rng), as_function=seed % 4 > 0)
     groups = [random_group(rng) for _ in range(rng.randint(1, 4))]
     tenants = {f"t{number}": random_policy(rng) for number in range(rng.choice([2, 4, 20]))}
-    for _ in range(200):
-        play(rng, pair, groups, tenants)
+    for turn in range(300):
+        # It starts quiet, because the script has a short path for a request that waits alone.
+        burst = rng.choice([0, 0, 1, 1, 2, len(tenants)]) * (len(pair.waiting) < 150)
+        play(rng, pair, groups, tenants, burst if turn >= 100 else int(not pair.waiting))
         await pair.step()
         await pair.wait(rng.choice([1, 3, 10, 40, 300, 3000 if rng.random() < 0.3 else 2]))

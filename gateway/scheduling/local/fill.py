@@ -39,7 +39,7 @@ def fair_order(
         yield from group.lanes[lead]
         return
     # The lead's priority comes first: that is how a starved priority gets its share.
-    # Tenants at their `max_in_flight` come after every priority.
+    # Tenants at their `max_in_flight` count as a priority below all others.
     lanes = [
         (
             (-1 if flow.priority == lead.priority else flow.priority)
@@ -51,7 +51,7 @@ def fair_order(
             iter(lane),
         )
         for flow, lane in group.lanes.items()
-        if not (only_high and flow.priority)
+        if not (only_high and (flow.priority or caps.is_reached(flow.tenant.policy)))
     ]
     heapq.heapify(lanes)
     clocks: dict[TenantState, tuple[float, float]] = {}

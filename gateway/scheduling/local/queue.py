@@ -78,7 +78,7 @@ class Queue:
             recapped = tenant.capped and tenant.policy.max_in_flight != entry.flow.max_in_flight
             tenant.set_policy(entry.flow, now_ms)
             if tenant.blocked or recapped:
-                self._timers.set(tenant, tenant.free_at_ms)
+                self._timers.set(tenant, tenant.free_at_ms if tenant.blocked else now_ms)
         self._entries[entry] = group, flow
         flow.waiting += 1
         group.items += entry.items
@@ -146,7 +146,7 @@ class Queue:
             self._settle(flow, tokens, flow.tenant.policy.weight, now_ms)
         for name in self._caps.free(lease.owner) if lease.owner else ():
             if (tenant := self._tenants.get(name)) and tenant.capped:
-                self._timers.set(tenant, tenant.free_at_ms)
+                self._timers.set(tenant, now_ms)
         self._capacity.tokens.charge(used, now_ms, before=estimated)
         if scope := lease.scope:
             scope.in_flight -= 1

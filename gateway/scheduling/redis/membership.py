@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import msgspec
+from redis.exceptions import NoScriptError
 
 from gateway.config.redis_url import RedisAddress
 from gateway.config.values import Address
@@ -28,7 +29,7 @@ from gateway.scheduling.redis.link import (
     locate,
     new_primary,
 )
-from gateway.scheduling.redis.scripts import CACHE_PUT, STEP, Stepper
+from gateway.scheduling.redis.scripts import CACHE_PUT, STEP, STEP_FUNCTION, STEP_LIBRARY, Stepper
 
 _LINGER_S = 0.002
 _CHECK_S = 0.25
@@ -88,8 +89,7 @@ class Membership:
             self._links.append(await connect(self._address, self.nodes[0]))
         main, _, presence = self._links
         async with asyncio.timeout(_CHECK_S * _MAX_SILENT_CHECKS):
-            for script in (STEP, CACHE_PUT):
-                await main.call("SCRIPT", "LOAD", script.text)
+            await self._load_scripts(main)
             retire = [("retire", predecessor)] if predecessor else []
             while True:
                 wake_ms, *_, forwards = await main.call(*self._stepper.command(limits, retire, b""))
@@ -99,6 +99,15 @@ class Membership:
             await self._forward(forwards)
             # Replicas are counted as subscribers, which takes no key. An ACL may refuse it.
             await presence.run([("SSUBSCRIBE", self._presence)])
+
+    async def _load_scripts(self, link: Link) -> None:
+        """Some services and ACLs refuse functions. The same step then runs as a script."""
+        await link.call("SCRIPT", "LOAD", CACHE_PUT.text)
+        # Loading is also refused if another replica has done it, so only a call can tell.
+        load, probe = ("FUNCTION", "LOAD", STEP_LIBRARY), ("FCALL", STEP_FUNCTION, 1, self._prefix)
+        if (await link.run([load, probe]))[1] != 1:
+            await link.call("SCRIPT", "LOAD", STEP.text)
+            self._stepper = Stepper(self._prefix, self.replica, as_function=False)
 
     async def run(self, owner: Owner) -> None:
         """Returns after `leave`. Raises LinkError when Redis fails."""
@@ -177,6 +186,9 @@ class Membership:
             for (_, then), reply in zip(side, replies, strict=False):
                 if then:
                     then(reply)
+            if any(isinstance(reply, NoScriptError) for reply in replies):
+                # SCRIPT FLUSH leaves functions alone, so steps go on working after it.
+                self.send(("SCRIPT", "LOAD", CACHE_PUT.text))
             if steps:
                 wake_ms, replicas, messages, forwards = accepted(replies[-1])
                 self._stepped(wake_ms, replicas, messages)

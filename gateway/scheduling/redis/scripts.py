@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from gateway.scheduling.redis.link import Command
 # share a Redis without seeing each other.
 FORMAT = 2
 
-# lua/store.lua says what each holds.
+# lua/store.lua takes them in this order, and says what each holds.
 _KEY_NAMES = (
     *("records", "entries", "payloads", "queue", "heads", "ready0", "ready1", "ready2"),
     *("timers", "idle_checks", "leases", "replicas"),
@@ -55,25 +55,40 @@ def _position(field: re.Match[str]) -> str:
     return str(_ARRAYS[array].index(name) + 1)
 
 
-def _header() -> Iterator[str]:
-    # As the digits that start flow ids.
-    digits = ", ".join(f'"{priority:d}"' for priority in model.Priority)
-    yield f'local PRIORITIES, HIGH = {{ {digits} }}, "{model.Priority.HIGH:d}"'
-    yield f"local {', '.join(_KEY_NAMES).upper()} = unpack(KEYS)"
-
-
-def _load(files: Iterable[str], header: Iterable[str] = ()) -> Script:
-    """With the #!lua line, a Redis that is full or read-only refuses it before it writes."""
+def _source(files: Iterable[str]) -> str:
     folder = resources.files(__package__) / "lua"
-    sources = ((folder / f"{name}.lua").read_text("utf-8") for name in files)
-    text = "\n".join(("#!lua", *header, *sources))
+    text = "\n".join((folder / f"{name}.lua").read_text("utf-8") for name in files)
     text = re.sub(rf"\b({'|'.join(_ARRAYS)})\.(\w+)", _position, text)
-    text = re.sub(rf"\b({'|'.join(_NUMBERS)})\b", lambda name: f"({_NUMBERS[name[0]]})", text)
+    return re.sub(rf"\b({'|'.join(_NUMBERS)})\b", lambda name: f"({_NUMBERS[name[0]]})", text)
+
+
+def _script(source: str) -> Script:
+    """With the #!lua line, a Redis that is full or read-only refuses it before it writes."""
+    text = f"#!lua\n{source}"
     return Script(text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest())
 
 
-STEP = _load(STEP_FILES, _header())
-CACHE_PUT = _load(["cache_put"])
+# Priorities are the digits that start flow ids.
+_DIGITS = ", ".join(f'"{priority:d}"' for priority in model.Priority)
+_BUILD = f"""local function build()
+local PRIORITIES, HIGH = {{ {_DIGITS} }}, "{model.Priority.HIGH:d}"
+{_source(STEP_FILES)}
+end"""
+
+CACHE_PUT = _script(_source(["cache_put"]))
+STEP = _script(f"{_BUILD}\nreturn build()(KEYS, ARGV)")
+# The same as a Redis function, which keeps its closures between calls. It builds them on its first
+# call, because Lua's libraries are not available while it loads. With no arguments it only
+# answers 1, which shows that it may be called.
+STEP_FUNCTION = f"batchgate_{STEP.sha}"
+STEP_LIBRARY = f"""#!lua name={STEP_FUNCTION}
+{_BUILD}
+local step
+redis.register_function("{STEP_FUNCTION}", function(keys, arguments)
+  if #arguments == 0 then return 1 end
+  step = step or build()
+  return step(keys, arguments)
+end)"""
 
 
 def key_prefix(upstream_name: str, url: str) -> str:
@@ -85,9 +100,10 @@ def key_prefix(upstream_name: str, url: str) -> str:
 class Stepper:
     """Builds one replica's calls of the step script."""
 
-    def __init__(self, prefix: str, replica: str) -> None:
+    def __init__(self, prefix: str, replica: str, *, as_function: bool = True) -> None:
         keys = [prefix + name for name in _KEY_NAMES]
-        self._start: Command = ("EVALSHA", STEP.sha, len(keys), *keys)
+        call = ("FCALL", STEP_FUNCTION) if as_function else ("EVALSHA", STEP.sha)
+        self._start: Command = (*call, len(keys), *keys)
         self._replica = replica
 
     def command(

@@ -153,6 +153,17 @@ async def test_the_documented_acl_allows_everything_that_the_gateway_does(fragil
     assert await server.command("ACL", "LOG") == []
 
 
+@pytest.mark.parametrize(
+    ("right", "used"), [("+fcall", "fcall"), ("-fcall", "evalsha"), ("-function", "evalsha")]
+)
+async def test_steps_run_as_a_script_only_where_functions_are_refused(fragile, right, used):
+    server = fragile.deployment.servers[0]
+    await server.command("ACL", "SETUSER", USER, right)
+    await assert_carries_a_batch(fragile)
+    stats = await server.command("INFO", "commandstats")
+    assert ("cmdstat_evalsha" in stats) == (used == "evalsha")
+
+
 async def test_the_script_touches_only_the_keys_that_it_declares(fragile):
     server, touched = fragile.deployment.servers[0], set()
     address = {"host": "127.0.0.1", "port": server.port, "protocol": 2, **server.client}

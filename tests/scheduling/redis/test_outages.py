@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from gateway.scheduling.redis.link import LinkError
+from gateway.scheduling.redis.scripts import CACHE_PUT
 from tests.scheduling.peers import NEVER_MS, answer_to, group
 from tests.scheduling.redis.deployments import USER, Sentinel
 from tests.support.waiting import until
@@ -111,7 +112,9 @@ async def test_it_stops_while_redis_is_frozen(fragile):
     assert not peer.scheduler.healthy
 
 
-@pytest.mark.parametrize("command", ["SCRIPT FLUSH", "FLUSHALL", "CLIENT KILL TYPE normal"])
+@pytest.mark.parametrize(
+    "command", ["SCRIPT FLUSH", "FUNCTION FLUSH", "FLUSHALL", "CLIENT KILL TYPE normal"]
+)
 async def test_a_flush_or_a_closed_connection_loses_no_request(fragile, command):
     peer, key = await fragile.join(), group(2, NEVER_MS)
     first = peer.submit(key)
@@ -121,6 +124,17 @@ async def test_a_flush_or_a_closed_connection_loses_no_request(fragile, command)
     assert (await peer.next()).members == [first, second]
     await peer.reaches("shared")
     assert await peer.has_nothing()
+
+
+async def test_the_cache_script_is_loaded_again_after_a_flush(fragile):
+    peer, keys = await fragile.join(), [fragile.prefix + name for name in ("cache", "cache-order")]
+    await fragile.deployment.servers[0].command("SCRIPT", "FLUSH")
+
+    async def is_stored():
+        peer.scheduler.tell(("EVALSHA", CACHE_PUT.sha, 2, *keys, 9000, 9000, "name", "value"))
+        return await fragile.command("HEXISTS", "cache", "name")
+
+    await until(is_stored)
 
 
 async def test_a_migrated_slot_is_followed(cluster, open_site):

@@ -35,6 +35,12 @@ def test_each_file_lists_the_names_that_it_takes_from_earlier_ones(name):
     assert {file: set(re.findall(r"\w+", names)) for file, names in lists} == imports(name)
 
 
+@pytest.mark.parametrize("name", STEP_FILES[1:])
+def test_no_state_outside_the_first_file_can_outlive_a_step(name):
+    variables = re.findall(r"^local (?!function )(\w+(?:, \w+)*)", SOURCES[name], re.MULTILINE)
+    assert all(map(str.isupper, variables))
+
+
 def test_every_shared_constant_is_used_in_lua_and_none_is_declared_again():
     shared, source = set(filter(str.isupper, vars(constants))), "".join(SOURCES.values())
     assert shared <= used(source)

@@ -2,9 +2,8 @@
 -- owner's requests, and lists the tenants that wait for one to end. It exists while there are any.
 -- `hold_cap` and `free_cap` are called once for each such call.
 --
--- From store.lua: CAP, TENANT, edit, put, read.
+-- From store.lua: CAP, TENANT, edit, now, put, read.
 -- From layout.lua: tenant_of.
--- From gcra.lua: free_at.
 -- From flows.lua: set_timer.
 
 local function is_at_cap(tenant)
@@ -32,7 +31,7 @@ local function free_cap(owner)
   local cap = edit(CAP .. owner)
   for name in pairs(cap.waiting) do
     local tenant = read(TENANT .. name)
-    if tenant and tenant.capped then set_timer(TENANT .. name, free_at(tenant)) end
+    if tenant and tenant.capped then set_timer(TENANT .. name, now) end
   end
   cap.in_flight, cap.waiting = cap.in_flight - 1, {}
   if cap.in_flight == 0 then put(CAP .. owner, false) end

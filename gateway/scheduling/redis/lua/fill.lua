@@ -45,11 +45,11 @@ local function fair_order(all_lanes, lead, only_high, items, tokens)
     other.at, other.tenant, other.virtual_time = 0, tenant, tenant.flows[priority].virtual_time
     -- The lead's priority comes first: that is how a starved priority gets its share.
     other.rank = priority == priority_of(lead) and -1 or tonumber(priority)
-    -- Tenants at their `max_in_flight` come after every priority.
+    -- Tenants at their `max_in_flight` count as a priority below all others.
     if is_at_cap(tenant) then other.rank = other.rank + #PRIORITIES + 1 end
     if other.flow == lead then
       lane = other
-    elseif priority == HIGH or not only_high then
+    elseif not only_high or (priority == HIGH and not is_at_cap(tenant)) then
       lanes[#lanes + 1] = other
     end
   end

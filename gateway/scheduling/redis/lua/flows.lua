@@ -5,7 +5,7 @@
 -- READY while it has `listed` lanes in HEADS and its tenant is neither blocked by its quota nor
 -- capped by its `max_in_flight`. Functions for later files only. Each is safe to repeat.
 --
--- From store.lua: READY, TENANT, call, create, edit, max, min, now, root.
+-- From store.lua: READY, TENANT, TIMERS, call, create, edit, max, min, now, root.
 -- From layout.lua: priority_of, tenant_of.
 -- From rules.lua: is_idle.
 

@@ -1,5 +1,5 @@
--- flush(batch key, lead flow id): takes one batch off the queue, charges its estimated tokens to
--- every limit, and grants it to a leader. A second run flushes the next batch.
+-- flush(batch key, lead flow id, lone entry?): takes one batch off the queue, charges its estimated
+-- tokens to every limit, and grants it to a leader. A second run flushes the next batch.
 --
 -- From store.lua: GROUP, SCOPE, TENANT, create, edit, limits, max, min, now, root.
 -- From layout.lua: member_arrival, origin_of, parse, priority_of, tenant_of.
@@ -47,16 +47,17 @@ local function scope_for(group)
 end
 
 -- The entries of the next batch, and the reason that it goes now.
-local function next_batch(key, group, scope, lead, call_ms)
+local function next_batch(key, group, scope, lead, call_ms, lone)
   local rules, priority = group.rules, priority_of(lead)
   local reason = flush_reason(group, priority)
   if rules[RULES.flush] == FLUSH_WHEN_PACED then
     if root.waiting * call_ms <= PACED_BACKLOG_MS then
-      local head = assert(lane_head(key .. lead), "a listed lane is gone")
-      return { parse(head, lead) }, "long"
+      local head = lone or parse(assert(lane_head(key .. lead), "a listed lane is gone"), lead)
+      return { head }, "long"
     end
     reason = "paced"
   end
+  if lone then return { lone }, reason end
   local allowance = high_allowance(root, now)
   if scope then allowance = min(allowance, high_allowance(scope, now)) end
   local max_tokens = min(rules[RULES.max_tokens], allowance - rules[RULES.base_tokens])
@@ -82,12 +83,12 @@ local function without_orphans(entries)
   return members
 end
 
-local function flush(key, lead)
+local function flush(key, lead, lone)
   local group, priority, lead_flow = edit(GROUP .. key), priority_of(lead), flow_of(lead)
   local rules, scope, clock = group.rules, scope_for(group), root.virtual_clock
   local learned_ms = scope and scope_spacing(scope) or 0
   local call_ms = max(root.call_ms, learned_ms)
-  local entries, reason = next_batch(key, group, scope, lead, call_ms)
+  local entries, reason = next_batch(key, group, scope, lead, call_ms, lone)
   clock[priority] = max(clock[priority], lead_flow.virtual_time - lead_flow.unsettled)
 
   local flows, members = take(key, group, entries), without_orphans(entries)

@@ -4,7 +4,8 @@
 -- holds exactly the head of each lane of those priorities. local/queue.py has the same structure.
 -- `review` is safe to repeat. `take` and then `relist` are called once for each removal.
 --
--- From store.lua: GROUP, SCOPE, TENANT, bulk, call, edit, max, min, now, push_pair, read, root.
+-- From store.lua: GROUP, HEADS, QUEUE, SCOPE, TENANT, TIMERS, bulk, call, edit, max, min, now,
+--   push_pair, read, root.
 -- From layout.lua: has_flag, head_of, priority_of, tenant_of.
 -- From gcra.lua: high_allowance.
 -- From rules.lua: due_at.
@@ -29,15 +30,19 @@ local function set_open(key, group, opened)
   bulk("ZREM", HEADS, unlisted)
 end
 
+-- When its flush rule and its scope let a batch go: for every priority, and for high priority.
+local function opens_at(group)
+  local scope_id, at = group.rules[RULES.scope], due_at(group)
+  local scope = scope_id ~= "" and read(SCOPE .. scope_id)
+  if not scope then return at, at end
+  local high_at = max(at, scope.call_at)
+  at = max(high_at, min(scope.token_at, now + RECHECK_MS))
+  return at, high_allowance(scope, now) == 0 and at or high_at
+end
+
 -- Opens it for the priorities for which it is due, and sets a timer for the others.
 local function review(key, group)
-  local scope_id, at, opened = group.rules[RULES.scope], due_at(group), #PRIORITIES
-  local high_at, scope = at, scope_id ~= "" and read(SCOPE .. scope_id)
-  if scope then
-    high_at = max(at, scope.call_at)
-    at = max(high_at, min(scope.token_at, now + RECHECK_MS))
-    if high_allowance(scope, now) == 0 then high_at = at end
-  end
+  local opened, at, high_at = #PRIORITIES, opens_at(group)
   if at > now then
     if high_at <= now then opened = 1 else opened, at = 0, high_at end
     if group.timer_at ~= at then set_timer(GROUP .. key, at) end
@@ -49,10 +54,13 @@ end
 -- Removes entries of one group from the queue. Returns their flows by id, for `relist`.
 local function take(key, group, entries)
   local members, heads, flows = {}, {}, {}
-  for i, entry in ipairs(entries) do
+  for _, entry in ipairs(entries) do
     local flow = flows[entry.flow] or flow_of(entry.flow)
-    flows[entry.flow], members[i] = flow, entry.member
-    if not entry.behind then heads[#heads + 1] = head_of(entry.member) end
+    flows[entry.flow] = flow
+    if not entry.unstored then
+      members[#members + 1] = entry.member
+      if not entry.behind then heads[#heads + 1] = head_of(entry.member) end
+    end
     flow.waiting = flow.waiting - 1
     group.items, group.tokens = group.items - entry.items, group.tokens - entry.tokens
     if group.urgent > 0 and has_flag(entry.flags, URGENT) then group.urgent = group.urgent - 1 end

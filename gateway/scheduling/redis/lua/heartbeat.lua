@@ -1,11 +1,11 @@
 -- Renewing leases, and cleaning up after dead replicas and idle records. All of it is safe to
 -- repeat.
 --
--- From store.lua: LEASE, ME, bulk, bulk_get, call, idle_checks, now, operations, push_pair, put,
---   read, result, root, send_to_inbox.
+-- From store.lua: ENTRIES, IDLE_CHECKS, LEASE, LEASES, ME, QUEUE, REPLICAS, alive, bulk, bulk_get,
+--   call, idle_checks, now, operations, push_pair, put, read, result, root, send_to_inbox.
 -- From layout.lua: origin_of, split_name.
 -- From rules.lua: is_idle.
--- From lease.lua: LEASE_MS, REPLICA_MS, alive, hold, is_alive.
+-- From lease.lua: LEASE_MS, REPLICA_MS, hold, is_alive.
 
 -- renew({ { permit id, holds a slot?, high?, capped owner or "" }, ... }): extends this replica's
 -- leases. A call that Redis does not know, because it began before a restart or during an outage,

@@ -1,6 +1,6 @@
 -- Reading a group's lanes from QUEUE, a page at a time. Nothing here writes.
 --
--- From store.lua: READY, TENANT, call, min, now, read, root.
+-- From store.lua: QUEUE, READY, TENANT, call, min, now, read, root.
 -- From layout.lua: member_flow.
 -- From gcra.lua: free_at, has_quota.
 -- From caps.lua: is_at_cap.

@@ -39,7 +39,8 @@ local function member_arrival(member) return tonumber(sub(member, ARRIVAL_AT, ID
 -- Lua 5.1 has no bit operators.
 local function has_flag(flags, flag) return flags % (2 * flag) >= flag end
 
--- `behind`: it is known not to be the head of its lane.
+-- `behind`: it is known not to be the head of its lane. step.lua sets `unstored` on an entry that
+-- is not in QUEUE at all.
 local function parse(member, flow_id, behind)
   local items, tokens, flags = struct.unpack(SIZES_FORMAT, member, SIZES_AT)
   return {

@@ -5,7 +5,8 @@
 -- { "permit", id, Facts, { entry id, flow id, payload bytes, ... } } and the payloads of the
 -- members that are not its own. A second `grant` or `hold` would take a second slot.
 --
--- From store.lua: LEASE, ME, NONCE, bulk, bulk_get, call, now, push_pair, put, root, send.
+-- From store.lua: ENTRIES, LEASE, LEASES, ME, NONCE, PAYLOADS, REPLICAS, alive, bulk, bulk_get,
+--   call, granted, now, push_pair, put, root, send.
 -- From layout.lua: has_flag.
 -- From caps.lua: hold_cap.
 
@@ -13,8 +14,6 @@
 local REPLICA_MS, LEASE_MS = 3000, 4000
 -- In ENTRIES, it marks an entry that has left the queue.
 local LEASED = "@"
-
-local alive, granted = { [ME] = true }, 0
 
 local function is_alive(replica)
   if alive[replica] == nil then

@@ -4,7 +4,8 @@
 -- pick() returns a batch key and a flow id, or nothing. Each run counts the priorities that it
 -- skips, so its result must be flushed.
 --
--- From store.lua: CAP, GROUP, ME, READY, TENANT, call, edit, limits, max, min, now, result, root.
+-- From store.lua: CAP, GROUP, HEADS, ME, READY, TENANT, TIMERS, call, edit, limits, max, min, now,
+--   result, root.
 -- From layout.lua: head_key, priority_of, tenant_of.
 -- From gcra.lua: free_at, high_allowance.
 -- From flows.lua: flow_of, rank, set_timer.

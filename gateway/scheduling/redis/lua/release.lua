@@ -1,7 +1,7 @@
 -- The end of a call, and of its lease. A second run of either operation does nothing.
 --
--- From store.lua: GROUP, LEASE, SCOPE, TENANT, bulk, call, changed, edit, now, operations, put,
---   read, root, sub.
+-- From store.lua: ENTRIES, GROUP, LEASE, LEASES, SCOPE, TENANT, bulk, call, changed, edit, now,
+--   operations, put, read, root, sub.
 -- From layout.lua: priority_of, tenant_of.
 -- From gcra.lua: add_tokens, charge_limit, free_at, spend_tokens.
 -- From rules.lua: scope_learn.

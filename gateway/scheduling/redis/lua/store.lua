@@ -17,25 +17,40 @@
 -- The time, in ms, is nil except in tests.
 --
 -- In every file, an upper-case name that is not defined or listed there comes from scripts.py: a
--- key, a number from constants.py, or the position of a named tuple's field, as in RULES.scope.
-local BLOB = ARGV[2]
-local ME, NONCE, limits, requested, now = unpack(cmsgpack.unpack(ARGV[1]))
-local READY = { ["0"] = READY0, ["1"] = READY1, ["2"] = READY2 }
+-- number from constants.py, or the position of a named tuple's field, as in RULES.scope.
+--
+-- As a Redis function, these files run once and serve every step after. So whatever belongs to one
+-- step is declared here and reset by `begin`, and no other file has a variable at its top level.
+local call, max, min, sub = redis.call, math.max, math.min, string.sub
 -- The kinds of record.
 local GROUP, TENANT, SCOPE, LEASE, CAP = "g", "t", "s", "l", "c"
+local operations, READY = {}, {}
 
-local call, max, min, sub = redis.call, math.max, math.min, string.sub
-if not now then
-  local seconds, microseconds = unpack(call("TIME"))
-  now = seconds * 1000 + microseconds / 1000
+local RECORDS, ENTRIES, PAYLOADS, QUEUE, HEADS, TIMERS, IDLE_CHECKS, LEASES, REPLICAS
+local keys, BLOB, ME, NONCE, limits, requested, now, result
+-- The upstream's own record, which step.lua loads, and the cache of the others.
+local root, cache, unsaved, idle_checks
+-- The batch keys of the groups that the operations may have made due.
+local changed
+-- For lease.lua: which replicas are alive, and how many permits have been granted.
+local alive, granted
+-- For submit.lua: the next payload's place in BLOB, and the arguments for one write to each key.
+local blob_at, writes
+
+local function begin(step_keys, arguments)
+  keys, BLOB = step_keys, arguments[2]
+  RECORDS, ENTRIES, PAYLOADS, QUEUE, HEADS, READY["0"], READY["1"], READY["2"],
+    TIMERS, IDLE_CHECKS, LEASES, REPLICAS = unpack(keys)
+  ME, NONCE, limits, requested, now = unpack(cmsgpack.unpack(arguments[1]))
+  if not now then
+    local seconds, microseconds = unpack(call("TIME"))
+    now = seconds * 1000 + microseconds / 1000
+  end
+  result = { wake_ms = 0, replicas = 0, messages = {}, forwards = {} }
+  root, cache, unsaved, idle_checks, changed = nil, {}, {}, {}, {}
+  alive, granted = { [ME] = true }, 0
+  blob_at, writes = 1, { queue = {}, entries = {}, payloads = {} }
 end
-
--- The upstream's own record, which step.lua loads.
-local root
-local cache, unsaved, idle_checks = {}, {}, {}
--- The operations by name, and the batch keys of the groups that they may have made due.
-local operations, changed = {}, {}
-local result = { wake_ms = 0, replicas = 0, messages = {}, forwards = {} }
 
 -- Lua's stack holds only a few thousand arguments.
 local MAX_ARGUMENTS = 2000
@@ -60,11 +75,29 @@ local function push_pair(list, first, second)
   list[length + 1], list[length + 2] = first, second
 end
 
+-- Records that earlier steps saved, by their packed form, since unpacking costs more than reading.
+-- Each is handed out once, so a change that was never saved cannot come back.
+local MAX_UNPACKED = 256
+local unpacked, unpacked_count = {}, 0
+
+local function pack_record(record)
+  if unpacked_count >= MAX_UNPACKED then unpacked, unpacked_count = {}, 0 end
+  local packed = cmsgpack.pack(record)
+  unpacked[packed], unpacked_count = record, unpacked_count + 1
+  return packed
+end
+
+local function unpack_record(packed)
+  local record = unpacked[packed] or cmsgpack.unpack(packed)
+  unpacked[packed] = nil
+  return record
+end
+
 local function read(name)
   local record = cache[name]
   if record == nil then
     local packed = call("HGET", RECORDS, name)
-    record = packed and cmsgpack.unpack(packed)
+    record = packed and unpack_record(packed)
     cache[name] = record
   end
   return record
@@ -93,7 +126,7 @@ local function save()
     local record = cache[name]
     if record then
       horizon = max(horizon, record.call_at or 0, record.token_at or 0)
-      push_pair(written, name, cmsgpack.pack(record))
+      push_pair(written, name, pack_record(record))
     else
       deleted[#deleted + 1] = name
     end
@@ -101,9 +134,9 @@ local function save()
   -- The keys outlast the last step, pause or debt. They are renewed at most once a second.
   if horizon + KEY_TTL_MS - 1000 > root.expires_at then
     root.expires_at = math.ceil(horizon + KEY_TTL_MS)
-    for i = 1, #KEYS do call("PEXPIREAT", KEYS[i], root.expires_at) end
+    for i = 1, #keys do call("PEXPIREAT", keys[i], root.expires_at) end
   end
-  push_pair(written, "root", cmsgpack.pack(root))
+  push_pair(written, "root", pack_record(root))
   bulk("HSET", RECORDS, written)
   bulk("HDEL", RECORDS, deleted)
   bulk("ZADD", IDLE_CHECKS, idle_checks)

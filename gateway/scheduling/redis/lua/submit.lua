@@ -4,17 +4,13 @@
 -- A second run would count them twice, so it is never sent twice: after any doubt, a replica starts
 -- again under a new id.
 --
--- From store.lua: BLOB, GROUP, TENANT, bulk, call, changed, create, max, now, operations,
---   push_pair, root, sub.
+-- From store.lua: BLOB, ENTRIES, GROUP, HEADS, PAYLOADS, QUEUE, TENANT, blob_at, bulk, call,
+--   changed, create, max, now, operations, push_pair, root, sub, writes.
 -- From layout.lua: has_flag, head_of, new_member, tenant_of.
 -- From gcra.lua: free_at, repriced.
 -- From flows.lua: activate, edit_live, rank, set_timer, store_policy.
 -- From lanes.lua: lane_head.
 -- From heads.lua: is_open.
-
-local blob_at = 1
--- Arguments for one write to each key, after the step's last submit.
-local writes = { queue = {}, entries = {}, payloads = {} }
 
 local function set_policy(tenant, policy)
   local request_ms, token_ms = policy[FLOW.request_ms], policy[FLOW.token_ms]
@@ -23,7 +19,7 @@ local function set_policy(tenant, policy)
     tenant.call_at = repriced(tenant.call_at, tenant.request_ms, request_ms)
     tenant.token_at = repriced(tenant.token_at, tenant.token_ms, token_ms)
     if tenant.blocked or recapped then
-      set_timer(TENANT .. tenant_of(policy[FLOW.id]), free_at(tenant))
+      set_timer(TENANT .. tenant_of(policy[FLOW.id]), tenant.blocked and free_at(tenant) or now)
     end
   end
   store_policy(tenant, policy)

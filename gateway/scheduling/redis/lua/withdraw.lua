@@ -1,8 +1,8 @@
 -- What an origin can do about its own entries. Each operation takes { entry id, ... }.
 -- A second run changes nothing more.
 --
--- From store.lua: GROUP, LEASE, ME, bulk_get, call, changed, edit, max, now, operations, read,
---   send, sub.
+-- From store.lua: ENTRIES, GROUP, LEASE, ME, QUEUE, bulk_get, call, changed, edit, max, now,
+--   operations, read, send, sub.
 -- From layout.lua: has_flag, member_arrival, member_flow, member_key, new_member, parse.
 -- From gcra.lua: free_at.
 -- From flows.lua: flow_of.
