@@ -12,17 +12,18 @@ from gateway import __version__
 from gateway.admin.history import History
 from gateway.admin.routes import admin_app
 from gateway.config.file import DEFAULT, Config, load_config
-from gateway.config.settings import PREFIX, SettingError, Settings
+from gateway.config.memory import connection_bytes
+from gateway.config.settings import MB, PREFIX, SettingError, Settings
 from gateway.config.values import Address
 from gateway.pipeline.submit import Pipeline
 from gateway.server.handler import Handler
+from gateway.server.listener import Listener, admin_cap, proxy_cap
 from gateway.telemetry.recorder import Recorder
-from gateway.upstream.client import MAX_HEADER_BYTES
 from gateway.upstream.endpoint import BaseUrl
 
 log = structlog.get_logger()
 
-_BACKLOG = 4096
+_ADMIN_BYTES = 4 * MB
 _POLL_S = 0.5
 # Requests that were already on their way when readiness dropped get this long to arrive.
 _QUIET_S = 0.5
@@ -37,16 +38,15 @@ class Gateway:
         self.handler = Handler(settings, self.pipeline, self.recorder)
         self.ready = False
         self._tasks: list[asyncio.Task[None]] = []
-        self._server = web.Server(
-            self.handler,
-            handler_cancellation=True,
-            auto_decompress=False,
-            access_log=None,
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
+        self._runners = (
+            web.ServerRunner(
+                web.Server(self.handler.__call__, handler_cancellation=True), shutdown_timeout=0.1
+            ),
+            web.AppRunner(admin_app(self), handler_cancellation=True, shutdown_timeout=0.1),
         )
-        self._proxy = web.ServerRunner(self._server, shutdown_timeout=0.1)
-        self._admin = web.AppRunner(admin_app(self), access_log=None, shutdown_timeout=0.1)
+        metrics, proxy_bytes = self.recorder.metrics, connection_bytes(settings) - _ADMIN_BYTES
+        self.proxy = Listener("proxy", metrics, proxy_bytes, self._proxy_cap)
+        self.admin = Listener("admin", metrics, _ADMIN_BYTES, admin_cap, always_admits=True)
 
     @property
     def healthy(self) -> bool:
@@ -55,14 +55,15 @@ class Gateway:
     @property
     def addresses(self) -> tuple[Address, Address]:
         """Where the proxy and the admin routes are, with the ports that were really bound."""
-        return Address(*self._proxy.addresses[0][:2]), Address(*self._admin.addresses[0][:2])
+        return self.proxy.address, self.admin.address
 
     async def start(self) -> None:
         """Raises SettingError. Call `stop` either way."""
         settings = self.settings
         await self._apply(self.config)
-        await _listen(self._proxy, settings.listen, "LISTEN")
-        await _listen(self._admin, settings.admin_listen, "ADMIN_LISTEN")
+        await _listen(self.proxy, self._runners[0], settings.listen, "LISTEN")
+        await _listen(self.admin, self._runners[1], settings.admin_listen, "ADMIN_LISTEN")
+        self._tasks += [asyncio.create_task(each.run()) for each in (self.proxy, self.admin)]
         self._tasks.append(asyncio.create_task(self.history.run()))
         if settings.config:
             self._tasks.append(asyncio.create_task(self._follow_config(settings.config)))
@@ -97,17 +98,15 @@ class Gateway:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._proxy.cleanup()
+        await self.proxy.stop()
         await self.pipeline.stop()
-        await self._admin.cleanup()
+        await self.admin.stop()
 
     def _is_busy(self) -> bool:
-        transports = (connection.transport for connection in self._server.connections)
-        return bool(
-            self.handler.open
-            or self.pipeline.is_busy
-            or any(transport and transport.get_write_buffer_size() for transport in transports)
-        )
+        return bool(self.handler.open or self.pipeline.is_busy or self.proxy.is_writing)
+
+    def _proxy_cap(self) -> int:
+        return proxy_cap(lambda: sum(map(sum, self.pipeline.admission.depth.values())))
 
     async def _apply(self, config: Config) -> None:
         await self.pipeline.configure(config)
@@ -155,10 +154,11 @@ def _stamp(path: str) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-async def _listen(runner: web.BaseRunner, address: Address, setting: str) -> None:
-    await runner.setup()
+async def _listen(
+    listener: Listener, runner: web.BaseRunner, address: Address, setting: str
+) -> None:
     try:
-        await web.TCPSite(runner, address.host, address.port, backlog=_BACKLOG).start()
+        await listener.start(runner, address)
     except OSError as error:
         why = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise SettingError(

@@ -14,6 +14,7 @@ from opentelemetry.sdk.metrics.export import (
 )
 
 from gateway.admin.state import GatewayState
+from gateway.telemetry.logs import dropped_lines
 from gateway.telemetry.series import Table
 
 _CUMULATIVE = AggregationTemporality.CUMULATIVE
@@ -33,6 +34,7 @@ def collect(gateway: GatewayState) -> list[Metric]:
 def _read_states(gateway: GatewayState) -> None:
     metrics = gateway.recorder.metrics
     metrics.held[()].value = gateway.pipeline.admission.held_bytes
+    metrics.logs_dropped[()].value = dropped_lines()
     for cell in metrics.queue_depth.series.values():
         cell.value = 0
     for flow, count in (gateway.history.waiting() or {("default", "normal"): 0}).items():

@@ -19,6 +19,9 @@ _ALWAYS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
 def admin_app(gateway: GatewayState) -> web.Application:
+    # Each scrape copies every series, so they take turns.
+    scraping = asyncio.Lock()
+
     async def healthz(_: web.Request) -> web.Response:
         return _verdict(gateway.healthy, "a background task has stopped")
 
@@ -28,7 +31,8 @@ def admin_app(gateway: GatewayState) -> web.Application:
 
     async def metrics(_: web.Request) -> web.Response:
         # With every label set full, writing the text would hold up requests.
-        body = await asyncio.to_thread(prometheus.render, collect(gateway))
+        async with scraping:
+            body = await asyncio.to_thread(prometheus.render, collect(gateway))
         return web.Response(body=body, headers=_ALWAYS | {"Content-Type": prometheus.CONTENT_TYPE})
 
     async def document(_: web.Request) -> web.Response:

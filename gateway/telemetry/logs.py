@@ -1,5 +1,6 @@
 """One log on stderr, for our events and for those of libraries."""
 
+import atexit
 import contextlib
 import logging
 import math
@@ -8,11 +9,13 @@ import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
 
 import orjson
 import structlog
 from structlog.typing import EventDict
+
+from gateway.telemetry.log_writer import LogWriter
 
 _QUIET_S = 60
 _MAX_PLACES = 1000
@@ -86,7 +89,12 @@ def silenced_logs() -> Iterator[None]:
         structlog.configure(**before)
 
 
+def dropped_lines() -> int:
+    return sys.stderr.dropped if isinstance(sys.stderr, LogWriter) else 0
+
+
 def configure_logs(level: str, style: str) -> None:
+    """Also replaces `sys.stderr`, so that nothing that prints there can block."""
     console = style == "console" or (style == "auto" and sys.stderr.isatty())
     processors: list[Any] = [
         structlog.processors.add_log_level,
@@ -96,6 +104,13 @@ def configure_logs(level: str, style: str) -> None:
     renderer: Any = structlog.processors.JSONRenderer(_to_json)
     if console:
         renderer = structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), sort_keys=False)
+    # This returns its line, whatever the level: it must not queue behind those that it counts.
+    report = structlog.wrap_logger(
+        structlog.ReturnLogger(), [*processors, renderer], structlog.BoundLogger
+    ).warning
+    writer = LogWriter(sys.stderr.fileno(), lambda count: report("logs_dropped", lines=count))
+    atexit.register(writer.finish)
+    sys.stderr = cast(TextIO, writer)
     threshold = logging.getLevelNamesMapping()[level.upper()]
     structlog.configure(
         processors=[*processors, renderer],

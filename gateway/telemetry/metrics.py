@@ -41,6 +41,7 @@ class Metrics:
         self._define_requests()
         self._define_calls()
         self._define_states()
+        self._define_process()
         self._define_gen_ai()
         # A counter that first appears at 1 hides that first step from rate().
         for table, values in (
@@ -145,6 +146,16 @@ class Metrics:
         self.loop_lag = histogram(
             "batchgate.event_loop.lag", "s", "How late a timer fired, ten times a second.", LAGS_S
         )
+
+    def _define_process(self) -> None:
+        port = Label("port")
+        self.connections = gauge("batchgate.connections", "Open client connections.", port)
+        self.connections_dropped = counter(
+            "batchgate.connections.dropped",
+            "Connections that were refused or evicted.",
+            *(port, Label("reason")),
+        )
+        self.logs_dropped = counter("batchgate.logs.dropped", "Log lines that were not written.")
 
     def _define_gen_ai(self) -> None:
         names = (OPERATION, PROVIDER, "server.address", "server.port", MODEL)

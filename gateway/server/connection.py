@@ -1,0 +1,354 @@
+"""One client's connection: it times and bounds each head, and gives aiohttp a request at a time."""
+
+import asyncio
+from enum import Enum, auto
+from time import monotonic
+from typing import Any, Protocol, cast
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from gateway.errors import GatewayError
+from gateway.server import framing
+from gateway.server.framing import BODY_HEADER, MAX_HEAD_BYTES, ChunkedBody
+
+# Longer than a load balancer keeps an idle connection, so that it is the one to close it.
+_KEEP_ALIVE_S = 3630
+# Closing with input unread sends a reset, which can overtake the error.
+_LINGER_S = 2
+# aiohttp stops reading a body when twice this much is unread.
+_READ_AHEAD_BYTES = 2**14
+_ROUTE_BYTES = 1024
+# A body that arrives more slowly than this falls behind, and may have to give way.
+_MIN_BODY_BYTES_PER_S = 2**14
+_WRITE_AHEAD_BYTES = 2**16
+# Estimates of the objects behind a socket, behind aiohttp's protocol, and behind a parsed header.
+SOCKET_BYTES, _HTTP_BYTES, _HEADER_BYTES = 3072, 9216, 320
+
+
+class Phase(Enum):
+    """What a connection is waiting for."""
+
+    IDLE = auto()
+    HEAD = auto()
+    BODY = auto()
+    # The gateway, or its upstream.
+    ANSWER = auto()
+    # The client, to read.
+    WRITE = auto()
+
+
+class Owner(Protocol):
+    """What a connection needs of its listener."""
+
+    server: web.Server
+    read_buffer: memoryview
+    # Bytes that may yet be read before `review` is due.
+    credit_bytes: int
+
+    def opened(self, connection: "Connection") -> None: ...
+    def admit(self) -> None: ...
+    def refused(self, connection: "Connection", reason: str) -> None: ...
+    def closed(self, connection: "Connection") -> None: ...
+    def review(self) -> None: ...
+
+
+class Connection(asyncio.BufferedProtocol):
+    __slots__ = (
+        *("_buffer", "_checked_bytes", "_chunked", "_head_bytes", "_http", "_is_answering"),
+        *("_is_last", "_is_new", "_is_paused", "_is_refused", "_is_write_paused", "_left_bytes"),
+        *("_is_upgraded", "_owner", "_start", "_timer", "request", "since_s", "transport"),
+    )
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        # Made for the first whole head, so that an unfinished one costs little.
+        self._http: _Http | None = None
+        self.request: web.BaseRequest | None = None
+        # What aiohttp has not been given: an unfinished head, or pipelined requests.
+        self._buffer = bytearray()
+        self._chunked: ChunkedBody | None = None
+        self._checked_bytes = self._head_bytes = self._left_bytes = 0
+        self._start = b""
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_answering = self._is_last = self._is_refused = False
+        self._is_paused = self._is_write_paused = self._is_upgraded = False
+        self._is_new = True
+        # When it began to wait for its client.
+        self.since_s = monotonic()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._set_timer(framing.HEAD_TIMEOUT_S, self._head_timed_out)
+        self._owner.opened(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._is_refused = True
+        self._clear_timer()
+        self._detach(exc)
+        self._owner.closed(self)
+
+    def pause_writing(self) -> None:
+        self._is_write_paused, self.since_s = True, monotonic()
+        self._owner.credit_bytes -= _WRITE_AHEAD_BYTES
+        if self._http:
+            self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._is_write_paused = False
+        if self._http:
+            self._http.resume_writing()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._owner.read_buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        owner, http = self._owner, self._http
+        data = owner.read_buffer[:nbytes].tobytes()
+        if self._left_bytes >= nbytes and http and not self._buffer:
+            self._left_bytes -= nbytes
+            self._give_body(http, data)
+        elif (
+            # The usual case: one whole request, on a connection that is ready for it.
+            http
+            and not (self._is_answering or self._buffer or self._left_bytes or self._chunked)
+            and (end := data.find(b"\r\n\r\n") + 4) > 4
+            and (found := BODY_HEADER.search(data, 0, end))
+            and found[1] == b"%d" % (nbytes - end)
+            and data[0] > 32
+            and not self._is_last
+        ):
+            self._is_answering, self.request = True, None
+            self._head_bytes, self._start = end, data[:_ROUTE_BYTES]
+            http.data_received(data)
+        elif not self._is_refused:
+            self._buffer += data
+            self._advance()
+        owner.credit_bytes -= nbytes
+        if owner.credit_bytes < 0:
+            owner.review()
+
+    def answered(self, response: web.StreamResponse) -> None:
+        self._is_answering, self.since_s = False, monotonic()
+        if isinstance(response, web.Response):
+            # aiohttp keeps a response until the next one on its connection has ended.
+            response.body = None
+        if not response.keep_alive:
+            self._is_last = True
+        elif self._is_last:
+            self.transport.close()
+        elif self._buffer:
+            self._advance()
+
+    def upgraded(self) -> None:
+        """From here on all input is aiohttp's, like a body without end."""
+        self._left_bytes, self._is_upgraded = 2**63, True
+        asyncio.get_running_loop().call_soon(self._advance)
+
+    def _advance(self) -> None:
+        """Gives aiohttp as much of the buffer as it may have now."""
+        buffer = self._buffer
+        try:
+            while buffer and not self._is_refused:
+                if self._http and (self._left_bytes or self._chunked):
+                    if not self._take_body(self._http):
+                        return
+                elif self._is_last:
+                    buffer.clear()
+                elif self._is_answering or not self._take_head():
+                    break
+        except GatewayError as error:
+            reasons = {431: "head_too_large", 429: "connection_limit"}
+            self.refuse(error, reasons.get(error.status, "malformed"))
+        # Not for every pipelined byte: a connection that is not read cannot be seen to close.
+        self._pause(self._is_answering and len(buffer) > _READ_AHEAD_BYTES)
+
+    def _take_head(self) -> bool:
+        buffer = self._buffer
+        if buffer[0] in b"\r\n":
+            # Some clients end a body with a spare line.
+            buffer[:] = buffer.lstrip(b"\r\n")
+            return True
+        self._start = bytes(buffer[:_ROUTE_BYTES])
+        end = buffer.find(b"\r\n\r\n", max(0, self._checked_bytes - 3), MAX_HEAD_BYTES) + 4
+        if end < 4:
+            framing.check_unfinished_head(buffer, self._checked_bytes)
+            if not (self._checked_bytes or self._is_new):
+                self.since_s = monotonic()
+                self._set_timer(framing.HEAD_TIMEOUT_S, self._head_timed_out)
+            self._checked_bytes = len(buffer)
+            return False
+        if self._is_new:
+            self._owner.admit()
+        self._clear_timer()
+        self._is_new, self._is_answering, self.request = False, True, None
+        self._checked_bytes, self._head_bytes, self.since_s = 0, end, monotonic()
+        head = bytes(buffer[:end])
+        del buffer[:end]
+        if found := BODY_HEADER.search(head):
+            self._left_bytes = int(found[1] or 0)
+            self._chunked = None if found[1] else ChunkedBody()
+        (self._http or self._attach()).data_received(head)
+        return True
+
+    def _take_body(self, http: "_Http") -> bool:
+        """Returns whether the buffer's rest can be dealt with now."""
+        buffer, chunked = self._buffer, self._chunked
+        # First, so that aiohttp has the last word if it wants no more.
+        self._pause(False)
+        if not chunked:
+            data = bytes(buffer[: self._left_bytes])
+            del buffer[: len(data)]
+            self._left_bytes -= len(data)
+            self._give_body(http, data)
+            return True
+        self._give_body(http, chunked.take(buffer))
+        if chunked.is_done:
+            self._chunked = None
+        elif chunked.has_more and buffer:
+            self._pause(True)
+            asyncio.get_running_loop().call_soon(self._advance)
+        return chunked.is_done
+
+    def _give_body(self, http: "_Http", data: bytes) -> None:
+        self.since_s = min(monotonic(), self.since_s + len(data) / _MIN_BODY_BYTES_PER_S)
+        http.data_received(data)
+
+    def _pause(self, is_paused: bool) -> None:
+        if self.transport.is_closing():
+            return
+        if is_paused:
+            self.transport.pause_reading()
+        elif self._is_paused:
+            self.transport.resume_reading()
+        self._is_paused = is_paused
+
+    def _attach(self) -> "_Http":
+        http = self._http = _Http(self, self._owner.server)
+        self._owner.credit_bytes -= _HTTP_BYTES
+        http.connection_made(self.transport)
+        if self._is_write_paused:
+            http.pause_writing()
+        return http
+
+    def _detach(self, cause: Exception | None = None) -> None:
+        """Ends aiohttp's protocol, and any request that it has, but leaves the socket open."""
+        http, self._http, self.request = self._http, None, None
+        if http:
+            http.transport = None
+            http.connection_lost(cause)
+
+    def _set_timer(self, delay_s: float, callback: Any) -> None:
+        self._clear_timer()
+        self._timer = asyncio.get_running_loop().call_later(delay_s, callback)
+
+    def _clear_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _head_timed_out(self) -> None:
+        self.refuse(framing.head_too_slow(), "head_timeout")
+
+    @property
+    def phase(self) -> Phase:
+        if self._is_write_paused or self.transport.is_closing():
+            return Phase.WRITE
+        if self._is_answering:
+            is_owed = self._chunked or (self._left_bytes and not self._is_upgraded)
+            return Phase.BODY if is_owed and self.transport.is_reading() else Phase.ANSWER
+        is_unfinished = self._is_new or self._buffer or self._left_bytes or self._chunked
+        return Phase.HEAD if is_unfinished else Phase.IDLE
+
+    @property
+    def held_bytes(self) -> int:
+        """An estimate of the memory that admission control does not count."""
+        request = self.request
+        # A bytearray may keep more than its length.
+        held = self._buffer.__sizeof__() if self._buffer else 0
+        if request:
+            # aiohttp has no public figure for the part of a body that nobody has read.
+            held += getattr(request.content, "_size", 0)
+            if self.phase is Phase.ANSWER and not held:
+                return 0
+            held += len(request.raw_headers) * _HEADER_BYTES
+        if self._http:
+            # As bytes and as text, which takes two bytes a character if it is not UTF-8.
+            held += _HTTP_BYTES + 3 * self._head_bytes
+        return held + SOCKET_BYTES + min(self.transport.get_write_buffer_size(), _WRITE_AHEAD_BYTES)
+
+    def shrink(self) -> None:
+        """For an idle connection: forgets its last request, which aiohttp would keep."""
+        if self._http and not self._is_last:
+            self._detach()
+            self._set_timer(_KEEP_ALIVE_S, self.transport.close)
+
+    def drop_pipelined(self) -> bool:
+        """Makes the current response the last, if requests wait behind it. Says whether any did."""
+        if not (self._is_answering and self._buffer) or self._left_bytes or self._chunked:
+            return False
+        self._is_last = True
+        self._advance()
+        return True
+
+    def refuse(self, error: GatewayError, reason: str) -> None:
+        """Ends the connection, with this error if a request is waiting for its response."""
+        if self._is_refused:
+            return
+        self._is_refused, request, transport = True, self.request, self.transport
+        if self._is_answering:
+            can_answer = not (request and request.writer.output_size)
+        else:
+            can_answer = bool(self._buffer) and not self._chunked
+        self._detach()
+        self._buffer.clear()
+        self._is_answering = False
+        if can_answer and not transport.is_closing():
+            transport.write(framing.error_response(error, self._start))
+            transport.write_eof()
+            transport.resume_reading()
+            self._set_timer(_LINGER_S, transport.abort)
+        else:
+            transport.abort()
+        self._owner.refused(self, reason)
+
+
+class _Http(web.RequestHandler):
+    """aiohttp's protocol, made to tell its connection how each request ends."""
+
+    __slots__ = ("connection",)
+
+    def __init__(self, connection: Connection, server: web.Server) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=_KEEP_ALIVE_S,
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
+            read_bufsize=_READ_AHEAD_BYTES,
+            max_line_size=framing.MAX_TARGET_BYTES,
+            max_field_size=MAX_HEAD_BYTES,
+            max_headers=framing.MAX_HEADERS,
+        )
+        self.connection = connection
+
+    def log_access(self, request: web.BaseRequest, response: web.StreamResponse, time: Any) -> None:
+        if self.transport:
+            self.connection.answered(response)
+
+    def set_parser(self, *args: Any, **kwargs: Any) -> None:
+        super().set_parser(*args, **kwargs)
+        self.connection.upgraded()
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        if status != 400 or not isinstance(exc, HttpProcessingError):
+            return super().handle_error(request, status, exc, message)
+        # aiohttp's own message would quote the head, credentials and all.
+        self.connection.refuse(framing.malformed_head(), "malformed")
+        return web.Response(status=status)
