@@ -27,6 +27,8 @@ x-gateway: &gateway
     BATCHGATE_MAX_IN_FLIGHT: ${BATCHGATE_MAX_IN_FLIGHT:-}
     BATCHGATE_REDIS_URL: redis://redis:6379
     BATCHGATE_DRAIN_TIMEOUT_S: "60"
+  # A third above the memory bound (docs/limits.md) of the default settings.
+  mem_limit: 1536m
   stop_grace_period: 65s
   depends_on: [redis]
 

@@ -57,6 +57,7 @@ spec:
             failureThreshold: 6
           resources:
             requests: {cpu: 100m, memory: 128Mi}
+            # A third above the memory bound (docs/limits.md) of the two _MB settings above.
             limits: {memory: 512Mi}
           securityContext:
             allowPrivilegeEscalation: false

@@ -38,7 +38,8 @@ disruptionBudget:
   maxUnavailable: 1
 
 # A replica is one process and uses at most one core: add replicas, not cores.
-# Raise the memory limit along with BATCHGATE_MAX_QUEUED_MB and BATCHGATE_CACHE_MB.
+# The memory limit is a third above the memory bound (docs/limits.md) of the default settings.
+# Change it along with BATCHGATE_MAX_QUEUED_MB, BATCHGATE_MAX_BODY_MB and the cache.
 resources:
   requests: {cpu: 500m, memory: 256Mi}
   limits: {memory: 1536Mi}
