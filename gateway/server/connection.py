@@ -264,8 +264,8 @@ class Connection(asyncio.BufferedProtocol):
     def held_bytes(self) -> int:
         """An estimate of the memory that admission control does not count."""
         request = self.request
-        # A bytearray may keep more than its length.
-        held = self._buffer.__sizeof__() if self._buffer else 0
+        # Buffers that grow side by side leave about as much again in gaps.
+        held = 2 * self._buffer.__sizeof__() if self._buffer else 0
         if request:
             # aiohttp has no public figure for the part of a body that nobody has read.
             held += getattr(request.content, "_size", 0)
@@ -301,7 +301,7 @@ class Connection(asyncio.BufferedProtocol):
         else:
             can_answer = bool(self._buffer) and not self._chunked
         self._detach()
-        self._buffer.clear()
+        self._buffer = bytearray()
         self._is_answering = False
         if can_answer and not transport.is_closing():
             transport.write(framing.error_response(error, self._start))
