@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Raw
 
 from gateway.batching import raw_json
-from gateway.batching.base import BatchInput, Json, MergedCall, Part, SplitError
+from gateway.batching.base import BatchInput, BrokenResult, Json, MergedCall, Part, SplitError
 from gateway.batching.choice_index import ChoiceIndexMap, numbered
 from gateway.batching.raw_json import Fields
 from gateway.batching.tokens import BYTES_PER_TOKEN
@@ -158,9 +158,9 @@ class MergedChoices(MergedCall):
 
 
 def _take_choices(fields: Fields) -> list[Fields]:
-    rows = raw_json.decode(raw_json.OBJECTS, fields.pop("choices", None))
     if raw_json.is_filled(fields.get("error")):
-        raise SplitError("the reply reports an error")
+        raise BrokenResult("the reply reports an error")
+    rows = raw_json.decode(raw_json.OBJECTS, fields.pop("choices", None))
     if not all("text" in row or "message" in row for row in rows):
         raise SplitError("a choice has no answer")
     return rows

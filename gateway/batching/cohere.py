@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway.batching import raw_json
-from gateway.batching.base import BatchInput, Json, SplitError
+from gateway.batching.base import BatchInput, BrokenResult, Json, SplitError
 from gateway.batching.embeddings import vector_bytes
 from gateway.batching.lists import ListBatcher, ListResponse
 from gateway.batching.usage import Usage, read_usage
@@ -35,7 +35,7 @@ class CohereEmbed(ListBatcher):
         return read_usage(counts.get("meta", {}).get("billed_units"))
 
     def read(self, raw: bytes, count: int) -> ListResponse:
-        fields = raw_json.decode(raw_json.OBJECT, raw)
+        fields = raw_json.fields_unless_error(raw)
         types = raw_json.decode(raw_json.OBJECT, fields.pop("embeddings", None))
         columns = {
             name: raw_json.by_position(types.pop(name), count, b'["')
@@ -43,7 +43,7 @@ class CohereEmbed(ListBatcher):
             if raw_json.is_filled(types[name])
         }
         if not columns:
-            raise SplitError("the reply has no vectors")
+            raise BrokenResult("the reply has no vectors")
         texts: Sequence[bytes | None] = [None] * count
         if raw_json.is_filled(fields.get("texts")):
             texts = raw_json.by_position(fields.pop("texts"), count, b'"')
@@ -54,6 +54,11 @@ class CohereEmbed(ListBatcher):
         meta, counts = _take_meta(fields, count)
         head, _ = raw_json.take_head(fields, count)
         return ListResponse((head, raw_json.members(types), meta), rows, counts)
+
+    def divide(self, row: Any, index: int) -> tuple[bytes, Any]:
+        vectors, text = row
+        first = min(vectors)
+        return vectors[first], ({first: b""} | vectors | {first: b""}, text)
 
     def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
         rest, unused_types, meta = head

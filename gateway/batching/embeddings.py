@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway.batching import raw_json
-from gateway.batching.base import BatchInput, Json, SplitError
+from gateway.batching.base import BatchInput, BrokenResult, Json
 from gateway.batching.lists import TOKENS_HEADER, ListBatcher, ListResponse
 from gateway.config.profiles import Profile
 
@@ -37,14 +37,18 @@ class Embeddings(ListBatcher):
         return vector_bytes(shared.get("dimensions"), packed=packed)
 
     def read(self, raw: bytes, count: int) -> ListResponse:
-        fields = raw_json.decode(raw_json.OBJECT, raw)
+        fields = raw_json.fields_unless_error(raw)
+        if not raw_json.is_filled(fields.get("data")):
+            raise BrokenResult("the reply has no vectors")
         rows = raw_json.in_index_order(
             raw_json.decode(raw_json.OBJECTS, fields.pop("data", None)), count
         )
-        if not all("embedding" in row for row in rows):
-            raise SplitError("a row has no embedding")
+        raw_json.refuse_broken([bytes(row.get("embedding", b"null")) for row in rows])
         head, counts = raw_json.take_head(fields, count, "usage")
         return ListResponse(head, list(map(raw_json.members, rows)), counts)
+
+    def divide(self, row: Any, index: int) -> tuple[bytes, Any]:
+        return b'{"index":%d%s}' % (index, row), b""
 
     def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
         parts = [b'{"data":[']

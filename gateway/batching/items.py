@@ -1,15 +1,25 @@
 """Reading a request's items, and deciding whether its other fields can be shared."""
 
+import sys
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+import msgspec
 import orjson
 
+from gateway.batching import density, raw_json
 from gateway.batching.base import Json
 from gateway.batching.tokens import estimate_tokens
 
 # The caller names its request, and the server builds the reply's id or its own records on that.
 _REQUEST_NAMES = ("rid", "request_id")
+_MAX_SHARED_BYTES = 2**16
+_MAX_TOKEN_ARRAYS = 2**15
+_decode_texts = msgspec.json.Decoder(str | list[str]).decode
+
+
+class TokenArrays(list[bytes]):
+    """Each as its JSON, which takes a tenth of the memory that a list of numbers does."""
 
 
 class Items(NamedTuple):
@@ -42,10 +52,53 @@ def _is_tokens(value: Any) -> bool:
     )
 
 
+def parse_list_body(body: bytes, field: str) -> tuple[Json, int] | None:
+    """The fields of a body with few strings, and their size. None unless `field` holds items."""
+    try:
+        raws = raw_json.OBJECT.decode(body)
+        raw = raws.pop(field)
+        shared_bytes = sum(len(name) + len(each) for name, each in raws.items())
+        if shared_bytes > _MAX_SHARED_BYTES:
+            return None
+        fields = {name: raw_json.VALUE.decode(each) for name, each in raws.items()}
+        try:
+            items: Any = _decode_texts(raw)
+        except msgspec.ValidationError:
+            items = _token_arrays(bytes(raw))
+    except (ValueError, RecursionError, KeyError):
+        return None
+    if items is None:
+        return None
+    size = sys.getsizeof(items) if type(items) is str else sum(map(sys.getsizeof, items))
+    count = 0 if type(items) is str else len(items)
+    return fields | {field: items}, size + (count + shared_bytes // 4) * density.VALUE_BYTES
+
+
+def _token_arrays(raw: bytes) -> TokenArrays | None:
+    """`raw` is known to be JSON, so what it holds besides digits and commas shows its shape."""
+    brackets = raw.translate(None, b"0123456789, \t\r\n")
+    count = len(brackets) // 2 - 1
+    if count > _MAX_TOKEN_ARRAYS or brackets != b"[%s]" % (b"[]" * count):
+        return None
+    raw = raw.translate(None, b" \t\r\n")
+    if not count:
+        return TokenArrays([raw]) if raw != b"[]" else None
+    arrays, start = TokenArrays(), 1
+    for _ in range(count):
+        end = raw.index(b"]", start) + 1
+        if raw[start] != ord("[") or end == start + 2:
+            return None
+        arrays.append(raw[start:end])
+        start = end + 1
+    return arrays if start == len(raw) else None
+
+
 def read_items(value: Any, *, tokens: bool = True) -> Items | None:
     """The items in a text, a token list, or a list of either. None if in any doubt."""
     if _is_text(value):
         return Items([value], "text", [estimate_tokens(value)])
+    if tokens and type(value) is TokenArrays:
+        return Items(list(value), "tokens", [each.count(b",") + 1 for each in value])
     if type(value) is not list or not value:
         return None
     if all(map(_is_text, value)):

@@ -54,6 +54,13 @@ class ListBatcher(Batcher):
     def row_bytes(self, shared: Json) -> int:
         """The expected size of one item's result."""
 
+    def divide(self, row: Any, index: int) -> tuple[bytes, Any]:
+        """For a reply that is written a row at a time.
+
+        The row's entry in the reply's first list, and a row with no more than the rest.
+        """
+        return row, b""
+
     def usage_in(self, counts: Json) -> Usage | None:
         return read_usage(counts.get("usage"))
 
@@ -68,6 +75,8 @@ class ListBatcher(Batcher):
         )
 
     def body_for(self, shared: Json, items: Sequence[Any]) -> bytes:
+        if type(items[0]) is not str:
+            items = [orjson.Fragment(item) if type(item) is bytes else item for item in items]
         return orjson.dumps({**shared, self.field: items})
 
     def merge(
@@ -97,7 +106,7 @@ class MergedList(MergedCall):
                 place = len(self._items)
                 if batcher.idempotent:
                     place = seen.setdefault(
-                        (tenant, item if type(item) is str else tuple(item)), place
+                        (tenant, tuple(item) if type(item) is list else item), place
                     )
                 if place == len(self._items):
                     self._items.append(item)

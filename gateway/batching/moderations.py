@@ -18,7 +18,7 @@ class Moderations(ListBatcher):
         return _VERDICT_BYTES
 
     def read(self, raw: bytes, count: int) -> ListResponse:
-        fields = raw_json.decode(raw_json.OBJECT, raw)
+        fields = raw_json.fields_unless_error(raw)
         rows = raw_json.by_position(fields.pop("results", None), count, b"{")
         head, counts = raw_json.take_head(fields, count, "usage")
         return ListResponse(head, rows, counts)

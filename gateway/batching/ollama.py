@@ -21,7 +21,7 @@ class OllamaEmbed(ListBatcher):
         return read_usage(counts)
 
     def read(self, raw: bytes, count: int) -> ListResponse:
-        fields = raw_json.decode(raw_json.OBJECT, raw)
+        fields = raw_json.fields_unless_error(raw)
         rows = raw_json.by_position(fields.pop("embeddings", None), count, b"[")
         # The durations are not shared out: every member waited for the whole call.
         head, counts = raw_json.take_head(fields, count, "prompt_eval_count")

@@ -7,13 +7,15 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from types import GenericAlias
 from typing import Any, TypeVar
 
 import msgspec
 import orjson
 from msgspec import Raw
 
-from gateway.batching.base import Json, SplitError
+from gateway.batching import density
+from gateway.batching.base import BrokenResult, Json, SplitError
 
 T = TypeVar("T")
 Fields = dict[str, Raw]
@@ -27,13 +29,57 @@ VALUE: msgspec.json.Decoder[Any] = msgspec.json.Decoder()
 
 _EMPTY = re.compile(rb'null|""|\[\s*\]|\{\s*\}')
 _ID_PREFIX = re.compile(r"[A-Za-z]{1,16}[-_]")
+# Less than this is cheap to decode, whatever it holds.
+_CHEAP_BYTES = 2**18
+_EMPTY_LIST = re.compile(rb"[\[\s]+\]")
+# A float32 NaN of either sign, in base64.
+_PACKED_NANS = (b'"AADAf', b'"AADA/')
 
 
 def decode(decoder: msgspec.json.Decoder[T], raw: bytes | Raw | None) -> T:
+    if raw is not None and len(raw) > _CHEAP_BYTES:
+        _refuse_dense(decoder, raw)
     try:
         return decoder.decode(b"" if raw is None else raw)
     except (ValueError, RecursionError):
+        if type(raw) is bytes and (b"NaN" in raw or b"Infinity" in raw):
+            raise BrokenResult("the reply has a value that is not a number") from None
         raise SplitError("the reply is not the JSON that was expected") from None
+
+
+def _refuse_dense(decoder: msgspec.json.Decoder[Any], raw: bytes | Raw) -> None:
+    if decoder is VALUE or decoder is ARRAY:
+        values = density.count_values(bytes(raw))
+    elif type(raw) is bytes:
+        # A part of a reply has no more objects than the whole, which is decoded first.
+        values = (raw.count(b":") + raw.count(b"{")) // 2
+    else:
+        return
+    if values > density.MAX_VALUES:
+        raise SplitError("the reply has too many values")
+
+
+def fields_unless_error(raw: bytes) -> Fields:
+    """Some servers report a failure under a 200."""
+    fields = decode(OBJECT, raw)
+    if is_filled(fields.get("error")):
+        raise BrokenResult("the reply reports an error")
+    return fields
+
+
+def refuse_broken(vectors: Iterable[bytes]) -> None:
+    for vector in vectors:
+        if vector.startswith(b"["):
+            # A search for one byte is much the faster, and a number has neither letter.
+            is_broken = (
+                (b"n" in vector and b"null" in vector)
+                or (b"N" in vector and b"NaN" in vector)
+                or _EMPTY_LIST.match(vector) is not None
+            )
+        else:
+            is_broken = vector in (b"null", b'""', b"{}") or vector.startswith(_PACKED_NANS)
+        if is_broken:
+            raise BrokenResult("a result is null, empty or not a number")
 
 
 def in_index_order(rows: Sequence[Fields], count: int, field: str = "index") -> list[Fields]:
@@ -46,9 +92,20 @@ def in_index_order(rows: Sequence[Fields], count: int, field: str = "index") -> 
     return [row for _, row in sorted(zip(numbers, rows, strict=True))]
 
 
+@lru_cache(maxsize=8)
+def _exactly(count: int) -> msgspec.json.Decoder[Any]:
+    """It stops at the first entry too many, where a list's decoder would build them all."""
+    return msgspec.json.Decoder(GenericAlias(tuple, (Raw,) * count))
+
+
 def by_position(raw: bytes | Raw | None, count: int, openings: bytes) -> list[bytes]:
     """The entries of a list that has no indexes. Each must start with one of `openings`."""
-    rows = list(map(bytes, decode(ARRAY, raw)))
+    if not is_filled(raw):
+        raise BrokenResult("the reply has no results")
+    is_large = raw is not None and len(raw) > _CHEAP_BYTES
+    rows = list(map(bytes, decode(_exactly(count) if is_large else ARRAY, raw)))
+    if openings != b'"':
+        refuse_broken(rows)
     if len(rows) != count or not all(row[0] in openings for row in rows):
         raise SplitError(f"wanted a list of {count} results")
     return rows
@@ -63,7 +120,7 @@ def braced(object_members: bytes) -> bytes:
     return b"{%s}" % object_members[1:]
 
 
-def is_filled(raw: Raw | None) -> bool:
+def is_filled(raw: bytes | Raw | None) -> bool:
     """False for a field that is absent, null or empty."""
     return raw is not None and _EMPTY.fullmatch(memoryview(raw)) is None
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gateway.batching.base import SplitError
 
-MAX_EVENT_BYTES = 16 * 2**20
+MAX_EVENT_BYTES = 4 * 2**20
 DONE = b"data: [DONE]\n\n"
 
 _LINE_END = re.compile(rb"\r\n|\n|\r")

@@ -19,6 +19,8 @@ class TeiEmbed(ListBatcher):
         return vector_bytes(shared.get("dimensions"))
 
     def read(self, raw: bytes, count: int) -> ListResponse:
+        if raw.startswith(b"{"):
+            raw_json.fields_unless_error(raw)
         return ListResponse(b"", raw_json.by_position(raw, count, b"["), {})
 
     def write(self, head: Any, rows: Sequence[Any], counts: Json) -> bytes:

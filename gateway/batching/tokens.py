@@ -2,6 +2,8 @@
 
 import re
 
+from gateway.batching.density import MAX_VALUES
+
 BYTES_PER_TOKEN = 4
 # Clients ask for far more than they get, and other requests wait for what is only estimated.
 MAX_OUTPUT_TOKENS = 4096
@@ -10,6 +12,7 @@ ATTACHMENT_TOKENS = 1000
 
 # Code runs at three bytes a token, so an estimate can be this share of the real count.
 _WORST_ESTIMATE = 0.75
+_LARGE_BYTES = 2**20
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 # APIs disagree on the field that holds an attachment, so it is known by its value: a whole JSON
 # string of base64. One that is held elsewhere is known by its field.
@@ -31,6 +34,8 @@ def estimate_tokens(text: str | bytes) -> int:
 
 def estimate_body(body: bytes) -> int:
     """The input tokens of a JSON body. An image, a recording or a file has a flat price."""
+    if len(body) > _LARGE_BYTES and body.count(b'"') > 2 * MAX_VALUES:
+        return len(body) // BYTES_PER_TOKEN
     attachments = encoded_bytes = 0
     for match in _ATTACHMENT.finditer(body):
         start, end = match.span("data")

@@ -12,18 +12,25 @@ class AdmissionControl:
         # By tenant name, then by priority.
         self.depth: dict[str, list[int]] = {}
 
-    def hold(self, tenant: TenantPolicy, more_bytes: int, own_bytes: int = 0) -> None:
-        """A request that holds `own_bytes` wants more. Raises GatewayError.
+    def hold(self, tenant: TenantPolicy, more_bytes: int, own_bytes: int = 0) -> bool:
+        """Whether a request that holds `own_bytes` gets more.
 
         A request is not refused for its own size alone: MAX_BODY_MB decides that.
         """
+        held, total = self._bytes.get(tenant.name, 0), self.held_bytes + more_bytes
+        if held > own_bytes and held + more_bytes > self._max_bytes // 2:
+            return False
+        if total > self._max_bytes and self.held_bytes > own_bytes:
+            # Two tenants can fill it, so there is a little more for those who hold next to nothing.
+            reserve = self._max_bytes // 16
+            if held + more_bytes > reserve // 4 or total > self._max_bytes + reserve:
+                return False
+        self._bytes[tenant.name], self.held_bytes = held + more_bytes, total
+        return True
+
+    def is_over_share(self, tenant: TenantPolicy, more_bytes: int) -> bool:
         held = self._bytes.get(tenant.name, 0)
-        if (held > own_bytes and held + more_bytes > self._max_bytes // 2) or (
-            self.held_bytes > own_bytes and self.held_bytes + more_bytes > self._max_bytes
-        ):
-            raise GatewayError(Code.queue_full, "The gateway holds too many request bytes.")
-        self._bytes[tenant.name] = held + more_bytes
-        self.held_bytes += more_bytes
+        return held > 0 and held + more_bytes > self._max_bytes // 2
 
     def free(self, tenant: TenantPolicy, size: int) -> None:
         self.held_bytes -= size

@@ -1,27 +1,31 @@
 """Answering a list request from parts: items that are cached, and calls that each take a piece."""
 
 import asyncio
+from collections import deque
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from gateway.batching.base import BatchInput, SplitError
 from gateway.batching.lists import ListBatcher, ListResponse
-from gateway.batching.usage import add_usage, zero_usage
+from gateway.batching.usage import zero_usage
 from gateway.config.profiles import Profile
+from gateway.errors import Code, GatewayError
+from gateway.pipeline.budget import NO_ROOM, OPTIONAL, REQUEST, RESPONSE
 from gateway.pipeline.cache import Cache, entry_name
 from gateway.pipeline.dispatcher import Dispatcher
 from gateway.pipeline.groups import MergeableGroup
+from gateway.pipeline.list_assembly import Assembly
+from gateway.pipeline.reading import SMALL_RESPONSE_BYTES
 from gateway.pipeline.request import Request
-from gateway.pipeline.response import Reason, Response
-from gateway.upstream.client import MAX_REPLY_BYTES
+from gateway.pipeline.response import MAX_HELD_BYTES, Reason, Response
 from gateway.upstream.headers import Header, for_rebuilt_body
 
 _PIECES_AT_ONCE = 4
-# A response that is put together here is held whole, several times over.
-_MAX_ASSEMBLED_BYTES = MAX_REPLY_BYTES
+# A larger response is written a row at a time, and not put together first.
+_MAX_JOINED_BYTES = 2**22
 _MAX_CACHED_REPLY_BYTES = 16 * 2**20
 
 # A response, and its rows if it is a good one that can be read.
@@ -32,11 +36,8 @@ def is_over_cap(
     profile: Profile, group: MergeableGroup, batchable: BatchInput, body_bytes: int
 ) -> bool:
     """Whether the upstream would refuse this list for its size."""
-    items, learned = len(batchable.items), group.learned
+    items = len(batchable.items)
     if items == 1:
-        return False
-    # Before any response has been seen, the estimate can be several times too high.
-    if (items * learned.row_bytes or batchable.reply_bytes // 4) > _MAX_ASSEMBLED_BYTES:
         return False
     return (
         items > (profile.max_items or items)
@@ -56,7 +57,12 @@ class ListRequest:
     async def answer(
         self, request: Request, batchable: BatchInput, cache: Cache | None
     ) -> Response:
-        if cache is None or batchable.reply_bytes > _MAX_CACHED_REPLY_BYTES:
+        seen_bytes = self._group.learned.row_bytes * len(batchable.items)
+        if cache is None or (seen_bytes or 2 * batchable.reply_bytes) > _MAX_CACHED_REPLY_BYTES:
+            return (await self._fetch(request, batchable))[0]
+        # What is read from the cache, or is to go into it, is held whole.
+        room, size = request.claim and request.claim.another(), seen_bytes or batchable.reply_bytes
+        if room and size > SMALL_RESPONSE_BYTES and not room.take(size, REQUEST):
             return (await self._fetch(request, batchable))[0]
         try:
             if response := await self._answer_with(cache, request, batchable):
@@ -139,32 +145,85 @@ class ListRequest:
         return [*ranges, range(start, len(sizes))]
 
     async def _fetch_in_pieces(self, request: Request, batchable: BatchInput) -> _Fetched:
-        """All or nothing: the first piece that fails answers for the whole."""
-        ranges, responses, parts, held_bytes = self._ranges(batchable.sizes), [], [], 0
+        """The first piece that fails answers for the whole, while the rest can be held."""
+        ranges, responses = deque(self._ranges(batchable.sizes)), []
+        claim = request.claim.another() if request.claim else None
+        assembly = Assembly(self._batcher, claim)
         while ranges:
-            at_once = min(_PIECES_AT_ONCE, request.head.tenant.max_queued)
-            # The other pieces skip the tenant's `rpm`, so they must not go before the first has.
-            at_once = 1 if request.flow.request_ms and not self._rpm_charged else at_once
-            now, ranges = ranges[:at_once], ranges[at_once:]
-            pieces = [self._fetch_whole(*self._piece(request, batchable, each)) for each in now]
-            for fetched in await asyncio.gather(*pieces, return_exceptions=True):
-                if isinstance(fetched, BaseException):
-                    raise fetched
-                response, listed = fetched
+            for response, listed in await self._fetch_next(request, batchable, ranges):
                 if response.status != 200:
                     return response, None
-                held_bytes += len(response.body)
-                if listed is None or held_bytes > _MAX_ASSEMBLED_BYTES:
+                if listed is None:
                     return await self._fetch_whole(request, batchable)
+                assembly.add(listed, len(response.body))
                 response.body = b""
                 responses.append(response)
-                parts.append(listed)
-        counts = reduce(add_usage, (part.counts for part in parts))
-        whole = ListResponse(parts[0].head, [row for part in parts for row in part.rows], counts)
-        response = self._rebuilt(responses[0], whole, whole.rows)
-        response.headers = [self._summed(header, responses) for header in response.headers]
-        response.reason = Reason.CUT
+            if claim and not request.buffered and ranges:
+                # It must not wait for room while it holds rows that it could write.
+                is_large = claim.size > _MAX_JOINED_BYTES
+                needed = self._expected_bytes(batchable, ranges[0])
+                if not claim.fits(needed, OPTIONAL if is_large else RESPONSE):
+                    break
+        response, whole = responses[0], None
+        response.reason, response.headers = Reason.CUT, for_rebuilt_body(response.headers)
+        if ranges:
+            counted = self._batcher.counted_headers
+            response.headers = [each for each in response.headers if each[0].lower() not in counted]
+            assembly.fetch_more = partial(self._fetch_more, request, batchable, ranges)
+        else:
+            response.headers = [self._summed(header, responses) for header in response.headers]
+        if ranges or (claim and claim.size > _MAX_JOINED_BYTES and not request.buffered):
+            response.stream = assembly
+        else:
+            whole = assembly.whole()
+            response.body = self._batcher.write(whole.head, whole.rows, whole.counts)
         return response, whole
+
+    def _expected_bytes(self, batchable: BatchInput, places: range) -> int:
+        # Before any response has been seen, the estimate can be several times too low.
+        guess = 3 * batchable.reply_bytes // len(batchable.items)
+        return min(len(places) * (self._group.learned.row_bytes or guess), MAX_HELD_BYTES)
+
+    async def _fetch_next(
+        self, request: Request, batchable: BatchInput, ranges: deque[range]
+    ) -> list[_Fetched]:
+        """Takes one piece from `ranges`, and more if there is room. Raises GatewayError."""
+        at_once = min(_PIECES_AT_ONCE, request.head.tenant.max_queued)
+        # The other pieces skip the tenant's `rpm`, so they must not go before the first has.
+        at_once = 1 if request.flow.request_ms and not self._rpm_charged else at_once
+        now, room = [ranges.popleft()], request.claim.another() if request.claim else None
+        try:
+            if room:
+                share = int(REQUEST.tenant * room.budget.max_bytes)
+                needed = min(self._expected_bytes(batchable, now[0]), share)
+                if not await room.wait(needed, RESPONSE, request.queue_timeout_ms):
+                    raise GatewayError(Code.queue_full, NO_ROOM)
+            while ranges and len(now) < at_once:
+                if room and not room.take(self._expected_bytes(batchable, ranges[0]), REQUEST):
+                    break
+                now.append(ranges.popleft())
+            pieces = [self._fetch_whole(*self._piece(request, batchable, each)) for each in now]
+            fetched = []
+            for outcome in await asyncio.gather(*pieces, return_exceptions=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                fetched.append(outcome)
+            return fetched
+        finally:
+            if room:
+                room.release()
+
+    async def _fetch_more(
+        self, request: Request, batchable: BatchInput, ranges: deque[range], assembly: Assembly
+    ) -> None:
+        """For a response that has begun, which a failure can only break off."""
+        for response, listed in (
+            await self._fetch_next(request, batchable, ranges) if ranges else ()
+        ):
+            if listed is None:
+                raise response.error or GatewayError(Code.upstream_error)
+            assembly.add(listed, len(response.body))
+            response.body = b""
 
     def _summed(self, header: Header, responses: Sequence[Response]) -> Header:
         name = header[0].lower()

@@ -21,6 +21,7 @@ from gateway.pipeline.diagnostics import Diagnostics
 from gateway.pipeline.dispatcher import Dispatcher
 from gateway.pipeline.groups import BatchGroups
 from gateway.pipeline.list_splitting import ListRequest, is_over_cap
+from gateway.pipeline.parsing import SMALL_BODY_BYTES
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
 from gateway.pipeline.streams import ObservedStream
@@ -86,6 +87,11 @@ class Planner:
         """A call of one, in the caller's own task. Raises GatewayError."""
         dispatcher, permit, result = self.dispatcher, None, None
         began_ms = sent_ms = now_ms()
+        # In the other two cases, what asked for this call still holds the parsed body.
+        if request.parsed and not (request.buffered or reason is Reason.LOSING):
+            is_large = len(request.body) > SMALL_BODY_BYTES
+            if is_large or (request.fields and request.fields.get("stream")):
+                request.forward_unparsed(request.fields)
         if dispatcher.is_limited(request):
             permit, sent_ms = await dispatcher.permit(request), now_ms()
         # A limit is kept only if the usage in the response can be read.

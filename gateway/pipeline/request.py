@@ -11,6 +11,7 @@ from gateway.batching.base import Json
 from gateway.batching.usage import Usage
 from gateway.config.file import Upstream
 from gateway.errors import Code, GatewayError
+from gateway.pipeline.budget import Claim
 from gateway.pipeline.target import Target, make_target
 from gateway.pipeline.tenants import TenantPolicy
 from gateway.scheduling.model import Flow
@@ -84,6 +85,11 @@ class Request(msgspec.Struct):
     # `submit` sets these: the parsed body, and the name of the upstream that it went to last.
     fields: Json | None = None
     upstream: str = "none"
+    # Its bytes in the memory budget, and those of `fields`. None for the gateway's own requests.
+    claim: Claim | None = None
+    parsed: Claim | None = None
+    # All that is needed of its body has been read, without keeping `fields`.
+    unparsed: bool = False
     _estimate: Usage | None = None
 
     @property
@@ -100,9 +106,20 @@ class Request(msgspec.Struct):
             self._estimate = self.head.route.api.estimate(self.body, self.fields)
         return self._estimate
 
-    def drop_body(self) -> None:
-        """For a request whose response has begun, and may stream for minutes."""
+    def forward_unparsed(self, fields: Json | None) -> None:
+        """Keeps only what these fields say of its model and its tokens."""
+        self.fields, self.unparsed = fields, True
+        if fields and type(model := fields.get("model")) is str:
+            self.model = self.model or model
         self.estimate()
+        self.fields = None
+        if self.parsed:
+            self.parsed.release()
+
+    def drop_body(self, *, estimate: bool = True) -> None:
+        """For a request whose response has begun, and may stream for minutes."""
+        if estimate:
+            self.estimate()
         self.raw, self.body, self.fields = b"", b"", None
 
     def with_body(self, body: bytes) -> "Request":

@@ -8,9 +8,11 @@ import msgspec
 
 from gateway.batching.usage import Usage
 from gateway.errors import Code, GatewayError
-from gateway.upstream.client import MAX_REPLY_BYTES
 from gateway.upstream.encodings import decode_body
 from gateway.upstream.headers import Header
+
+# The largest response that is held whole. Splitting it holds three times as much for a moment.
+MAX_HELD_BYTES = 24 * 2**20
 
 
 class Mode(StrEnum):
@@ -94,6 +96,6 @@ class Response(msgspec.Struct):
     def header(self, name: str) -> str:
         return next((value for key, value in self.headers if key.lower() == name), "")
 
-    def decoded(self, max_bytes: int = MAX_REPLY_BYTES) -> bytes | None:
+    def decoded(self, max_bytes: int = MAX_HELD_BYTES) -> bytes | None:
         """The body without its content encoding."""
         return decode_body(self.body, self.header("content-encoding"), max_bytes)

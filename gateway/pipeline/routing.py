@@ -38,6 +38,7 @@ class Router:
 
     def _model_in_body(self, request: Request) -> str:
         if request.fields is None:
-            return model_in_doubtful_body(request.body) if self.patterns and request.body else ""
+            is_unread = self.patterns and request.body and not request.unparsed
+            return model_in_doubtful_body(request.body) if is_unread else ""
         model = request.fields.get("model")
         return model if type(model) is str else ""

@@ -10,18 +10,27 @@ from gateway.errors import Code, GatewayError
 from gateway.pipeline.accounting import ObservedUsage
 from gateway.pipeline.call import Call, Result, outcome_of
 from gateway.pipeline.learned_limits import SizeRefusal
+from gateway.pipeline.reading import announced_bytes, read_body
 from gateway.pipeline.redaction import MAX_SHARED_ERROR_BYTES
 from gateway.pipeline.refusals import final_unless_temporary, merged_refusal, no_response
-from gateway.pipeline.response import Mode, Response
+from gateway.pipeline.request import Request
+from gateway.pipeline.response import MAX_HELD_BYTES, Mode, Response
 from gateway.pipeline.retry import Cause, Failure
 from gateway.pipeline.shared_stream import demultiplex
 from gateway.pipeline.streams import Relay, observed_by
 from gateway.upstream.client import UpstreamResponse
+from gateway.upstream.encodings import decode_body
 from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.faults import classify
 from gateway.upstream.headers import Header, for_rebuilt_body
 
 log = structlog.get_logger()
+
+_PARSED_BYTES = 2**18
+# Holding a batch's lone response frees its slot sooner, and shows the size of its rows.
+_MAX_OPTIONAL_BYTES = 2**22
+# How long a response waits for room. The members of a merged call can still be sent alone.
+_MERGED_WAIT_MS, _LONE_WAIT_MS = 5000, 30_000
 
 
 async def send(endpoint: Endpoint, call: Call, traceparent: str = "") -> Result:
@@ -57,7 +66,8 @@ async def send(endpoint: Endpoint, call: Call, traceparent: str = "") -> Result:
 
 def _observe(call: Call, source: UpstreamResponse, decoded: bytes) -> ObservedUsage:
     usage_format = call.target.api.usage
-    if usage := read_usage(usage_format.counts_in(decoded)):
+    # The reader looks only at the ends of a large document, whatever its middle would cost.
+    if len(decoded) <= _PARSED_BYTES and (usage := read_usage(usage_format.counts_in(decoded))):
         return ObservedUsage(usage)
     reader = UsageReader(usage_format, source.headers)
     reader.feed(decoded)
@@ -69,20 +79,29 @@ async def _read_lone(call: Call, source: UpstreamResponse, profile: Profile) -> 
     status = source.status
     response = Response(status, source.relayed_headers)
     result = Result(outcome_of(status), status, source.headers, [response], accepted=status == 200)
-    body = source.whole() if call.relay and status != 429 else await source.read_all()
-    if body is None or call.target.method == "HEAD":
-        response.stream = result.relay = Relay(source, call.target.api.usage)
+    body, claim = source.whole(), None
+    is_whole = body is not None
+    if body is None and not call.relay:
+        body, is_whole, claim = await read_body(call, source, MAX_HELD_BYTES, _LONE_WAIT_MS)
+        if not is_whole:
+            raise GatewayError(Code.upstream_unreachable, "The upstream's reply is too large.")
+    elif body is None and (status == 429 or (call.inputs and not call.inputs[0].stream)):
+        body, is_whole, claim = await read_body(call, source, _MAX_OPTIONAL_BYTES, 0)
+    if body is None or not is_whole or call.target.method == "HEAD":
+        response.stream = result.relay = Relay(source, call.target.api.usage, body or b"", claim)
+        if call.inputs and "Content-Encoding" not in source.headers:
+            result.response_bytes = announced_bytes(source)
         return result
     response.body = body
     if status < 300:
         if call.target.api.runs_model:
-            decoded = source.decoded(body)
+            decoded = _decoded(source, body)
             result.observations, result.response_bytes = (
                 [_observe(call, source, decoded)],
                 len(decoded),
             )
         return result
-    fault = classify(status, source.decoded(body), profile)
+    fault = classify(status, _decoded(source, body)[:_PARSED_BYTES], profile)
     result.responses, result.failure = (), final_unless_temporary(call, source, fault, response)
     return result
 
@@ -97,9 +116,12 @@ async def _read_merged(
         return result
     try:
         if call.pipes:
+            for pipe, request in zip(call.pipes, call.requests, strict=True):
+                if isinstance(request, Request) and request.claim:
+                    pipe.claim = request.claim.another()
             await demultiplex(call, merged, source, profile, result)
         else:
-            _split(call, merged, source, source.decoded(await source.read_all()), result)
+            _split(call, merged, source, await _read_to_split(call, source), result)
     except SplitError as error:
         log.warning("unsplittable_reply", batch_id=call.batch_id, problem=str(error))
         if call.mode is Mode.NATIVE and not isinstance(error, BrokenResult):
@@ -108,6 +130,23 @@ async def _read_merged(
     if not (streamed or (result.responses and all(result.responses))):
         result.failure = Failure(Cause.UNUSABLE, Response.of(GatewayError(Code.upstream_error)))
     return result
+
+
+async def _read_to_split(call: Call, source: UpstreamResponse) -> bytes:
+    body = source.whole()
+    if body is None:
+        body, is_whole, _ = await read_body(call, source, MAX_HELD_BYTES, _MERGED_WAIT_MS)
+        if max(len(body), announced_bytes(source)) > MAX_HELD_BYTES:
+            raise SplitError("the reply is too large")
+        if not is_whole:
+            raise BrokenResult("there is no room for the reply")
+    return _decoded(source, body)
+
+
+def _decoded(source: UpstreamResponse, raw: bytes) -> bytes:
+    """b"" if it cannot be read."""
+    decoded = decode_body(raw, source.headers.get("Content-Encoding", ""), MAX_HELD_BYTES)
+    return decoded if decoded is not None and len(decoded) <= MAX_HELD_BYTES else b""
 
 
 def _split(

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gateway.apis.usage import UsageFormat, UsageReader
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.accounting import ObservedUsage
+from gateway.pipeline.budget import RESPONSE, Claim
 from gateway.pipeline.response import Response, Stream
 from gateway.upstream.client import UpstreamResponse
 from gateway.upstream.encodings import StreamDecoder
@@ -15,6 +16,11 @@ from gateway.upstream.headers import Header
 # How far a reader may fall behind a shared stream before it is disconnected.
 MAX_BEHIND_BYTES = 4 * 2**20
 
+# What the buffers around one connection hold once it has stopped moving.
+SOCKET_BYTES = 2**19
+CHUNK_BYTES = 2**17
+_UNCOUNTED_BYTES = 2**13
+
 _EVENTS = {"Content-Type": "text/event-stream"}
 
 
@@ -22,10 +28,23 @@ def observed_by(reader: UsageReader, *, complete: bool = True) -> ObservedUsage:
     return ObservedUsage(reader.finish(), reader.estimated_output, complete)
 
 
+def in_chunks(body: bytes) -> Iterator[bytes]:
+    return (body[at : at + CHUNK_BYTES] for at in range(0, len(body), CHUNK_BYTES))
+
+
 class Relay:
     """An upstream's own bytes, read only as fast as the caller takes them."""
 
-    def __init__(self, source: UpstreamResponse, usage_format: UsageFormat) -> None:
+    def __init__(
+        self,
+        source: UpstreamResponse,
+        usage_format: UsageFormat,
+        start: bytes = b"",
+        claim: Claim | None = None,
+    ) -> None:
+        """`start` has been read from the source already, and `claim` counts it."""
+        self._start = deque(in_chunks(start)) if start else None
+        self._claim = claim
         self._source: UpstreamResponse | None = source
         self._reader = UsageReader(usage_format, source.headers)
         encoding = source.headers.get("Content-Encoding", "identity")
@@ -37,7 +56,11 @@ class Relay:
         self._callbacks.append(callback)
 
     async def read(self) -> bytes:
-        chunk = await self._source.read() if self._source else b""
+        if self._start:
+            chunk = self._start.popleft()
+        else:
+            self._claim = None
+            chunk = await self._source.read() if self._source else b""
         if chunk:
             self._reader.feed(self._decoder.decode(chunk) if self._decoder else chunk)
         else:
@@ -49,7 +72,7 @@ class Relay:
         return observed_by(self._reader, complete=self._complete)
 
     def close(self) -> None:
-        source, self._source = self._source, None
+        source, self._source, self._start, self._claim = self._source, None, None, None
         if source:
             source.close()
             while self._callbacks:
@@ -70,6 +93,7 @@ class Pipe:
         self._reader = UsageReader(usage_format, _EVENTS)
         self._chunks: deque[bytes] = deque()
         self._behind_bytes = 0
+        self.claim: Claim | None = None
         self._readable = asyncio.Event()
         self.opened = self.ended = self.abandoned = self._broken = False
 
@@ -77,7 +101,7 @@ class Pipe:
         if not (self.opened or self.ended):
             self.opened = True
             self._on_open(Response(200, headers, stream=self))
-        if self._behind_bytes > MAX_BEHIND_BYTES:
+        if self._behind_bytes > _UNCOUNTED_BYTES and not self._may_lag():
             self.close()
         if self.ended:
             return
@@ -87,6 +111,11 @@ class Pipe:
             self._behind_bytes += len(data)
         self.ended = last
         self._readable.set()
+
+    def _may_lag(self) -> bool:
+        claim = self.claim
+        has_room = not claim or claim.take(self._behind_bytes - claim.size, RESPONSE)
+        return has_room and self._behind_bytes <= MAX_BEHIND_BYTES
 
     def abort(self) -> None:
         """After what has been written, the reader gets an error and not a clean end."""
@@ -103,6 +132,8 @@ class Pipe:
         data = b"".join(self._chunks)
         self._chunks.clear()
         self._behind_bytes = 0
+        if self.claim:
+            self.claim.release()
         return data
 
     def observed(self) -> ObservedUsage:
@@ -110,6 +141,8 @@ class Pipe:
 
     def close(self) -> None:
         self._chunks.clear()
+        if self.claim:
+            self.claim.release()
         if not self.ended:
             self.abandoned = True
             self.abort()

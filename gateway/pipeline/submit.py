@@ -4,12 +4,16 @@ import asyncio
 from collections.abc import Sequence
 
 from gateway.batching.base import parse_body
+from gateway.bounded import forget_expired
+from gateway.clock import now_ms
 from gateway.config.file import DEFAULT, Config, Upstream
 from gateway.config.settings import MB, Settings
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.admission import AdmissionControl
+from gateway.pipeline.budget import OWN_STALL_MS, Budget, budget_bytes
 from gateway.pipeline.diagnostics import Diagnostics
 from gateway.pipeline.keep_warm import keep_warm
+from gateway.pipeline.parsing import TINY_BODY_BYTES, parse
 from gateway.pipeline.planner import Planner
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
@@ -19,6 +23,8 @@ from gateway.pipeline.target import Target
 from gateway.pipeline.tenants import fleet_key
 from gateway.telemetry.recorder import Recorder
 
+_SWEEP_S = 5
+
 
 class Pipeline:
     """Call `configure` before the first request, and `stop` at the end."""
@@ -27,7 +33,9 @@ class Pipeline:
 
     def __init__(self, settings: Settings, recorder: Recorder) -> None:
         self._settings, self._recorder, self._fleet_key = settings, recorder, fleet_key(settings)
+        self.budget = Budget(budget_bytes(settings))
         self.admission = AdmissionControl(int(settings.max_queued_mb * MB))
+        self._sweeper: asyncio.Task[None] | None = None
         self.diagnostics = Diagnostics()
         # By the name of their upstream.
         self.planners: dict[str, Planner] = {}
@@ -37,9 +45,11 @@ class Pipeline:
 
     async def submit(self, request: Request) -> Response:
         """The response may be an error. If it has a stream, the caller must close that."""
-        if request.body:
-            request.fields = parse_body(request.body)
         try:
+            if len(request.body) > TINY_BODY_BYTES:
+                await parse(request, needs_model=bool(self.router.patterns))
+            elif request.body:
+                request.fields = parse_body(request.body)
             planner = self.planners[self.router.pick_upstream(request)]
             target = self._target(request, planner)
         except GatewayError as error:
@@ -58,6 +68,18 @@ class Pipeline:
         planner = self.planners[self.router.pick_upstream(request)]
         target = self._target(request, planner)
         return await MeteredSocket.open(planner, request, target, protocols, max_bytes)
+
+    def blocks_slot(self, request: Request, behind_ms: float) -> bool:
+        """Whether this request, whose client has stalled, keeps another from the upstream."""
+        planner, waiting = self.planners.get(request.upstream), self.admission.depth
+        if not (planner and waiting and request.head.route.api.runs_model):
+            return False
+        sender, tenant = planner.dispatcher.sender, request.head.tenant
+        if behind_ms > OWN_STALL_MS:
+            # Other replicas, the tenant's own cap or the adaptive controller may be the limit.
+            return bool(sender.limits.slots or tenant.name in waiting or planner.dispatcher.batches)
+        is_full = 0 < sender.limits.slots - sender.limits.reserved <= sender.in_flight
+        return is_full and len(waiting) > (tenant.name in waiting)
 
     def _target(self, request: Request, planner: Planner) -> Target:
         target = request.head.target_on(planner.upstream, self._fleet_key)
@@ -117,6 +139,12 @@ class Pipeline:
             if name != DEFAULT and planner in new:
                 self._keep_warm[planner] = asyncio.create_task(keep_warm(planner, self._settings))
         self.planners, self.router = planners, Router(config)
+        self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_S)
+            forget_expired(now_ms())
 
     def _planner_for(self, upstream: Upstream) -> Planner:
         old = self.planners.get(upstream.name)
@@ -136,9 +164,10 @@ class Pipeline:
             planner.dispatcher.scheduler.drain()
 
     async def stop(self) -> None:
-        for task in self._keep_warm.values():
+        tasks = [task for task in (*self._keep_warm.values(), self._sweeper) if task]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._keep_warm.values(), return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.gather(*(planner.dispatcher.stop() for planner in self._all_planners()))
 
     def _all_planners(self) -> list[Planner]:

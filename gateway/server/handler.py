@@ -1,8 +1,8 @@
 """The proxy's one handler: identify, read, submit, respond, record."""
 
-import asyncio
 import os
 import re
+from functools import partial
 
 import structlog
 from aiohttp import web
@@ -12,6 +12,7 @@ from gateway.clock import now_ms
 from gateway.config.file import Config
 from gateway.config.settings import MB, Settings
 from gateway.errors import Code, GatewayError
+from gateway.pipeline.budget import Claim, ClientWatch
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Response
 from gateway.pipeline.submit import Pipeline
@@ -26,6 +27,8 @@ from gateway.telemetry.traces import RequestSpan
 log = structlog.get_logger()
 
 _SANE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
+# A response up to this size is left to aiohttp to write, uncounted.
+_UNCOUNTED_BYTES = 2**13
 _NO_RESPONSE = Response(CLIENT_CLOSED)
 
 
@@ -47,6 +50,10 @@ class _Exchange:
             self.response.stream = None
         if self.body:
             self.body.free()
+        if request := self.request:
+            for claim in (request.claim, request.parsed):
+                if claim:
+                    claim.release()
         if self.position:
             self.position.leave()
 
@@ -96,7 +103,13 @@ class Handler:
             if not isinstance(outcome, Response):
                 return outcome
             exchange.response = outcome
-            if outcome.stream or exchange.position:
+            transport = http.transport
+            if (
+                outcome.stream
+                or exchange.position
+                or len(outcome.body) > _UNCOUNTED_BYTES
+                or (transport and transport.get_write_buffer_size())
+            ):
                 return await self._respond_here(exchange, outcome)
             return self._prepare(exchange, outcome)
         finally:
@@ -113,17 +126,19 @@ class Handler:
         head, noise = heads.identify(http, is_upgrade=is_upgrade)
         request = exchange.request = Request(head, noise=noise)
         request.traceparent = exchange.span.traceparent if exchange.span else ""
+        claim = request.claim = Claim(pipeline.budget, head.tenant.name)
+        body = exchange.body = Body(http, request, claim, pipeline, self._max_body_bytes)
         if is_upgrade:
+            await body.admit(0)
             exchange.response = Response(101, mode=Mode.TUNNEL)
             return await websocket.tunnel(http, request, pipeline, self._max_body_bytes)
         if session := http.headers.get("X-Batchgate-Session"):
             exchange.position = self._sessions.join(head.tenant, checked_name("Session", session))
-        body = exchange.body = Body(http, head.tenant, pipeline.admission, self._max_body_bytes)
         needs_model = bool(pipeline.router.patterns)
         if is_upload(http, head.route.api, needs_model=needs_model):
-            await body.stream_into(request, needs_model=needs_model)
+            await body.stream(needs_model=needs_model)
         else:
-            await body.read_into(request)
+            await body.read()
         if heads is not self._heads:
             # The config changed meanwhile, and the tenant's policy may have changed with it.
             request.head, _ = self._heads.identify(http, is_upgrade=False)
@@ -131,24 +146,25 @@ class Handler:
 
     async def _respond_here(self, exchange: _Exchange, response: Response) -> web.StreamResponse:
         """For a response that must be written before the request releases what it holds."""
-        http, stall_s = exchange.http, self._settings.upstream_timeout_s
+        http, request, pipeline = exchange.http, exchange.request, self._pipeline
+        claim = (request and request.claim) or Claim(pipeline.budget, "")
+        claim.add(len(response.body))
+        watch = ClientWatch(claim, self._settings.upstream_timeout_s, is_sender=False)
+        if exchange.body and request:
+            if response.stream:
+                watch.blocks_slot = partial(pipeline.blocks_slot, request)
+            request.drop_body(estimate=bool(response.stream))
+            exchange.body.free()
         # Holding a refusal back would defeat the bound that it keeps.
         if exchange.position and response.code is not Code.queue_full:
-            await exchange.position.wait(response)
-        if exchange.body and exchange.request:
-            exchange.request.drop_body()
-            exchange.body.free()
+            await exchange.position.wait(response, claim)
         outgoing = self._prepare(exchange, response)
         try:
-            if response.stream:
-                await respond.relay(http, outgoing, response.stream, response.batch_id, stall_s)
-            else:
-                await outgoing.prepare(http)
-                # A client that has stopped reading would hold up its session for ever.
-                async with asyncio.timeout(stall_s):
-                    await outgoing.write_eof()
-        except (ConnectionError, TimeoutError) as error:
-            respond.break_off(http, discard=isinstance(error, TimeoutError))
+            await respond.write(http, outgoing, response, watch)
+        except ConnectionError:
+            respond.break_off(http)
+        finally:
+            response.body = b""
         return outgoing
 
     def _prepare(self, exchange: _Exchange, response: Response) -> web.StreamResponse:

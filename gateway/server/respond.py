@@ -1,8 +1,8 @@
 """Writing a response to the client."""
 
-import asyncio
 import socket
 import struct
+from collections.abc import Awaitable
 
 import orjson
 import structlog
@@ -11,10 +11,14 @@ from multidict import istr
 
 from gateway.apis.registry import find_route
 from gateway.errors import GatewayError
+from gateway.pipeline.budget import ClientWatch
 from gateway.pipeline.response import Response, Stream
+from gateway.pipeline.streams import CHUNK_BYTES, SOCKET_BYTES, in_chunks
 
 log = structlog.get_logger()
 
+# A write that leaves no more than this in the socket's buffer never waits.
+_UNWATCHED_BYTES = 2**15
 _MODE, _BATCH_SIZE, _REASON, _BATCH_ID, _QUEUE_MS = (
     istr(f"X-Batchgate-{name}") for name in ("Mode", "Batch-Size", "Reason", "Batch-Id", "Queue-Ms")
 )
@@ -24,6 +28,10 @@ def to_http(http: web.BaseRequest, response: Response) -> web.StreamResponse:
     outgoing: web.StreamResponse
     if response.stream:
         outgoing = web.StreamResponse(status=response.status, headers=response.headers)
+    elif len(response.body) > CHUNK_BYTES:
+        # Written at once, it would be copied into the socket's buffer.
+        outgoing = web.StreamResponse(status=response.status, headers=response.headers)
+        outgoing.content_length = len(response.body)
     else:
         body = _error_body(http, response.error) if response.error else response.body
         outgoing = web.Response(status=response.status, body=body, headers=response.headers)
@@ -44,32 +52,63 @@ def _error_body(http: web.BaseRequest, error: GatewayError) -> bytes:
     return orjson.dumps(shape(error.code, f"batchgate: {error}"))
 
 
-async def relay(
-    http: web.BaseRequest,
-    response: web.StreamResponse,
-    stream: Stream,
-    batch_id: str,
-    stall_s: float,
+async def write(
+    http: web.BaseRequest, outgoing: web.StreamResponse, response: Response, watch: ClientWatch
 ) -> None:
-    """Each chunk goes out as it comes, and the next is not read until the client has room."""
-    if http.version < (1, 1) and response.content_length is None:
-        # Only the connection's end can mark this response's.
-        response.force_close()
-    await response.prepare(http)
+    """Returns once nothing of it is left in this process. Raises ConnectionError."""
     try:
-        while chunk := await stream.read():
-            transport = http.transport
-            if transport and transport.get_write_buffer_size() + len(chunk) > 2**15:
-                # A client that has stopped reading would keep its slot for ever.
-                async with asyncio.timeout(stall_s):
-                    await response.write(chunk)
-            else:
-                await response.write(chunk)
-        await response.write_eof()
+        if response.stream:
+            await _relay(http, outgoing, response.stream, watch)
+        else:
+            await outgoing.prepare(http)
+            for chunk in () if isinstance(outgoing, web.Response) else in_chunks(response.body):
+                await _send(http, outgoing.write(chunk), len(chunk), watch)
+        await _send(http, outgoing.write_eof(), min(len(response.body), CHUNK_BYTES), watch)
+        if (transport := http.transport) and (left := transport.get_write_buffer_size()):
+            low, high = transport.get_write_buffer_limits()
+            transport.set_write_buffer_limits(0, 0)
+            await _send(http, http.writer.drain(), left, watch)
+            transport.set_write_buffer_limits(high, low)
     except (GatewayError, TimeoutError) as error:
         side = error.code.name if isinstance(error, GatewayError) else "client_stalled"
-        log.warning("stream_broken", batch_id=batch_id, error=side)
+        log.warning("stream_broken", batch_id=response.batch_id, error=side)
         break_off(http, discard=isinstance(error, TimeoutError))
+    finally:
+        if isinstance(outgoing, web.Response):
+            # aiohttp keeps a connection's last response until its next request.
+            outgoing.body = None
+
+
+async def _relay(
+    http: web.BaseRequest, outgoing: web.StreamResponse, stream: Stream, watch: ClientWatch
+) -> None:
+    """Each chunk goes out as it comes, and the next is not read until the client has room."""
+    if http.version < (1, 1) and outgoing.content_length is None:
+        # Only the connection's end can mark this response's.
+        outgoing.force_close()
+    await outgoing.prepare(http)
+    while chunk := await stream.read():
+        transport = http.transport
+        if transport and transport.get_write_buffer_size() + len(chunk) > _UNWATCHED_BYTES:
+            # The socket's buffer has a copy, and the upstream's fills up meanwhile.
+            held = SOCKET_BYTES + len(chunk)
+            watch.claim.add(held)
+            for part in in_chunks(chunk):
+                await _send(http, outgoing.write(part), len(part), watch)
+            watch.claim.add(-held)
+        else:
+            await outgoing.write(chunk)
+
+
+async def _send(
+    http: web.BaseRequest, writing: Awaitable[object], size: int, watch: ClientWatch
+) -> None:
+    transport = http.transport
+    if transport and (transport.get_write_buffer_size() or size > _UNWATCHED_BYTES):
+        await watch.wait(writing)
+        watch.moved(size)
+    else:
+        await writing
 
 
 def break_off(http: web.BaseRequest, *, discard: bool = False) -> None:

@@ -1,10 +1,13 @@
 """Answering the requests of one session in the order in which they arrived."""
 
 import asyncio
+import sys
+from collections import deque
 
 from gateway.errors import Code, GatewayError
+from gateway.pipeline.budget import OPTIONAL, Claim
 from gateway.pipeline.response import Response, Stream
-from gateway.pipeline.streams import MAX_BEHIND_BYTES
+from gateway.pipeline.streams import SOCKET_BYTES
 from gateway.pipeline.tenants import TenantPolicy
 
 
@@ -19,11 +22,11 @@ class Position:
             self._is_first.set()
         self._queue[self] = None
 
-    async def wait(self, response: Response) -> None:
+    async def wait(self, response: Response, claim: Claim) -> None:
         """Until all before it are answered."""
         if response.stream and not self._is_first.is_set():
             # Left unread, the stream would keep a slot that an earlier request may be waiting for.
-            response.stream = _ReadAhead(response.stream)
+            response.stream = _ReadAhead(response.stream, claim.another(SOCKET_BYTES))
         await self._is_first.wait()
 
     def leave(self) -> None:
@@ -46,20 +49,22 @@ class Sessions:
 
 
 class _ReadAhead:
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._chunks: list[bytes] = []
+    def __init__(self, stream: Stream, claim: Claim) -> None:
+        self._stream, self._claim = stream, claim
+        self._chunks: deque[bytes] = deque()
         self._error: GatewayError | None = None
         self._ended = self._wanted = False
         self._task = asyncio.create_task(self._fill())
 
     async def _fill(self) -> None:
-        size = 0
         try:
-            while size < MAX_BEHIND_BYTES and not (self._ended or self._wanted):
-                chunk = await self._stream.read()
-                self._chunks.append(chunk)
-                size, self._ended = size + len(chunk), not chunk
+            while self._claim.fits(0, OPTIONAL) and not (self._ended or self._wanted):
+                if chunk := await self._stream.read():
+                    self._chunks.append(chunk)
+                    self._claim.add(sys.getsizeof(chunk))
+                else:
+                    self._ended = True
+                    self._claim.add(-SOCKET_BYTES)
         except GatewayError as error:
             self._error = error
             self._stream.close()
@@ -68,15 +73,15 @@ class _ReadAhead:
         self._wanted = True
         if not self._chunks:
             await self._task
-        data = b"".join(self._chunks)
-        self._chunks.clear()
-        if data:
-            return data
+        if self._chunks:
+            self._claim.add(-sys.getsizeof(self._chunks[0]))
+            return self._chunks.popleft()
         if self._error:
             raise self._error
-        await self._task
         return b"" if self._ended else await self._stream.read()
 
     def close(self) -> None:
         self._task.cancel()
+        self._chunks.clear()
+        self._claim.release()
         self._stream.close()

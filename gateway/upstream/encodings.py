@@ -1,8 +1,9 @@
 """Content encodings: decoding a body or a stream, with a bound on what it may expand to."""
 
+import contextlib
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 import brotli
@@ -16,10 +17,11 @@ else:
 
 # What the gateway asks for when it must be able to read the response.
 _OFFERED = ("gzip", "x-gzip", "deflate")
-_MAX_LAYERS = 3
+MAX_LAYERS = 3
 # HTTP allows zstd a window of 8 MB, and the decoder allocates whatever a frame asks for.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 23}
 _MAX_CHUNK_BYTES = 2**22
+_STEP_BYTES = 2**18
 _CORRUPT = (zlib.error, zstd.ZstdError, brotli.error, EOFError)
 
 
@@ -67,7 +69,7 @@ def decode_body(raw: bytes, encoding: str, max_bytes: int) -> bytes | None:
     if not encoding:
         return raw
     names = [name.strip() for name in encoding.lower().split(",")]
-    body: bytes | None = raw if len(names) <= _MAX_LAYERS else None
+    body: bytes | None = raw if len(names) <= MAX_LAYERS else None
     for name in reversed(names):
         if body is not None and len(body) <= max(max_bytes, len(raw)) and name != "identity":
             body = _decode_layer(body, name, max_bytes)
@@ -84,6 +86,26 @@ def _decode_layer(raw: bytes, name: str, max_bytes: int) -> bytes | None:
         if len(decoded) > max_bytes or (decompressor.eof and not decompressor.unused_data):
             return decoded
     return None
+
+
+def decode_in_steps(raw: bytes, encoding: str) -> Iterator[bytes | None]:
+    """The decoded body, a little at a time. None: drop what came before, it was unreadable."""
+    for form in _FORMS.get(encoding, ()):
+        decompressor, taken, data = form(), 0, b""
+        with contextlib.suppress(*_CORRUPT):
+            while not decompressor.eof:
+                # Only zlib hands back the input that it has yet to use.
+                tail = getattr(decompressor, "unconsumed_tail", b"")
+                is_starved = not (data or tail)
+                if is_starved and taken >= len(raw):
+                    raise EOFError
+                if is_starved:
+                    tail, taken = raw[taken : taken + _STEP_BYTES], taken + _STEP_BYTES
+                yield (data := decompressor.decompress(tail, _STEP_BYTES))
+            if taken >= len(raw) and not decompressor.unused_data:
+                return
+        yield None
+    yield None
 
 
 class StreamDecoder:
