@@ -4,8 +4,6 @@ import time
 from collections import OrderedDict
 from typing import Any, NamedTuple, TypeVar
 
-
-
 K = TypeVar("K")
 V = TypeVar("V")
 

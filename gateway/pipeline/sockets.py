@@ -8,7 +8,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from gateway.apis.base import read_event
-from gateway.batching.base import parse_body
+from gateway.apis.models import read_fields
 from gateway.batching.usage import read_usage
 from gateway.pipeline.accounting import CallOutcome, cost
 from gateway.pipeline.planner import Planner
@@ -102,8 +102,9 @@ class MeteredSocket:
         await self.socket.close(code=aiohttp.WSCloseCode.GOING_AWAY)
 
     async def _admit(self, queue: deque[_Pending], body: bytes, event_id: object = None) -> None:
-        request = replace(self._request.with_body(body), fields=parse_body(body))
-        model = (request.fields or {}).get("model")
+        fields = read_fields(body, ("model", "max_output_tokens", "response"))
+        request = replace(self._request.with_body(body), fields=fields)
+        model = (fields or {}).get("model")
         request.model = model if type(model) is str else request.model
         request.drop_body()
         dispatcher = self._planner.dispatcher

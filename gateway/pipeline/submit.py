@@ -35,7 +35,7 @@ class Pipeline:
         self._settings, self._recorder, self._fleet_key = settings, recorder, fleet_key(settings)
         self.budget = Budget(budget_bytes(settings))
         self.admission = AdmissionControl(int(settings.max_queued_mb * MB))
-        self._sweeper: asyncio.Task[None] | None = None
+        self._sweeper: asyncio.TimerHandle | None = None
         self.diagnostics = Diagnostics()
         # By the name of their upstream.
         self.planners: dict[str, Planner] = {}
@@ -139,12 +139,12 @@ class Pipeline:
             if name != DEFAULT and planner in new:
                 self._keep_warm[planner] = asyncio.create_task(keep_warm(planner, self._settings))
         self.planners, self.router = planners, Router(config)
-        self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
+        if not self._sweeper:
+            self._sweep()
 
-    async def _sweep(self) -> None:
-        while True:
-            await asyncio.sleep(_SWEEP_S)
-            forget_expired(now_ms())
+    def _sweep(self) -> None:
+        forget_expired(now_ms())
+        self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
 
     def _planner_for(self, upstream: Upstream) -> Planner:
         old = self.planners.get(upstream.name)
@@ -164,10 +164,11 @@ class Pipeline:
             planner.dispatcher.scheduler.drain()
 
     async def stop(self) -> None:
-        tasks = [task for task in (*self._keep_warm.values(), self._sweeper) if task]
-        for task in tasks:
+        if self._sweeper:
+            self._sweeper.cancel()
+        for task in self._keep_warm.values():
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*self._keep_warm.values(), return_exceptions=True)
         await asyncio.gather(*(planner.dispatcher.stop() for planner in self._all_planners()))
 
     def _all_planners(self) -> list[Planner]:

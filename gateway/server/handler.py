@@ -131,7 +131,7 @@ class Handler:
         if is_upgrade:
             await body.admit(0)
             exchange.response = Response(101, mode=Mode.TUNNEL)
-            return await websocket.tunnel(http, request, pipeline, self._max_body_bytes)
+            return await websocket.tunnel(http, request, claim, pipeline, self._max_body_bytes)
         if session := http.headers.get("X-Batchgate-Session"):
             exchange.position = self._sessions.join(head.tenant, checked_name("Session", session))
         needs_model = bool(pipeline.router.patterns)

@@ -4,20 +4,58 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any, cast
 
 import aiohttp
 import orjson
+import structlog
 from aiohttp import WSMsgType, web
 
 from gateway.errors import GatewayError
+from gateway.pipeline.budget import RESPONSE, Claim
 from gateway.pipeline.request import Request
 from gateway.pipeline.submit import Pipeline
 from gateway.server.respond import break_off
+
+log = structlog.get_logger()
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 _NORMAL_CLOSE = 1000
 _CLOSE_S = 10
+_FRAME_BYTES = 14
+# A message is held as fragments, as a whole, and as the frame that passes it on.
+_COPIES = 4
+# An ordinary message passes however full the budget is.
+_ALWAYS_BYTES = 2**16
+
+
+class _Counted:
+    """Stands in for a socket's protocol, to count the messages that aiohttp is collecting."""
+
+    def __init__(self, transport: asyncio.Transport, claim: Claim) -> None:
+        self._transport, self._protocol, self._claim = transport, transport.get_protocol(), claim
+        transport.set_protocol(cast("asyncio.Protocol", self))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._protocol, name)
+
+    def data_received(self, data: bytes) -> None:
+        size = _COPIES * len(data)
+        if self._claim.size + size <= _ALWAYS_BYTES:
+            self._claim.add(size)
+        elif not self._claim.take(size, RESPONSE):
+            log.warning("socket_over_budget")
+            self._transport.abort()
+            return
+        cast("asyncio.Protocol", self._protocol).data_received(data)
+
+    def passed_on(self, data: object) -> None:
+        if isinstance(data, str) and not data.isascii():
+            data = data.encode()
+        size = len(data) if isinstance(data, str | bytes | bytearray) else 0
+        # A message's fragments each have a header.
+        self._claim.add(-min(_COPIES * (size + size // 16 + _FRAME_BYTES), self._claim.size))
 
 
 def is_upgrade(http: web.BaseRequest) -> bool:
@@ -25,7 +63,7 @@ def is_upgrade(http: web.BaseRequest) -> bool:
 
 
 async def tunnel(
-    http: web.BaseRequest, request: Request, pipeline: Pipeline, max_bytes: int
+    http: web.BaseRequest, request: Request, claim: Claim, pipeline: Pipeline, max_bytes: int
 ) -> web.StreamResponse:
     """Raises GatewayError if the upstream does not accept it."""
     offered = ",".join(http.headers.getall("Sec-WebSocket-Protocol", ())).split(",")
@@ -48,6 +86,7 @@ async def tunnel(
             return False
         return True
 
+    claims = claim.another(), claim.another()
     try:
         client = web.WebSocketResponse(
             protocols=[upstream.protocol] if upstream.protocol else (),
@@ -57,9 +96,17 @@ async def tunnel(
             max_msg_size=max_bytes,
         )
         await client.prepare(http)
+        # aiohttp has no public way to a client socket's transport.
+        transports = http.transport, upstream._writer.transport
+        sent, received = (
+            _Counted(transport, own) if transport and not transport.is_closing() else None
+            for transport, own in zip(transports, claims, strict=True)
+        )
         pumps = [
-            asyncio.create_task(_pump(client, upstream, partial(admit, metered.from_client))),
-            asyncio.create_task(_pump(upstream, client, partial(admit, metered.from_upstream))),
+            asyncio.create_task(_pump(client, upstream, partial(admit, metered.from_client), sent)),
+            asyncio.create_task(
+                _pump(upstream, client, partial(admit, metered.from_upstream), received)
+            ),
         ]
         try:
             done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
@@ -74,10 +121,14 @@ async def tunnel(
         break_off(http)
         return client
     finally:
+        for each in claims:
+            each.release()
         await metered.close()
 
 
-async def _pump(source: Socket, sink: Socket, admit: Callable[[str], Awaitable[bool]]) -> bool:
+async def _pump(
+    source: Socket, sink: Socket, admit: Callable[[str], Awaitable[bool]], counted: _Counted | None
+) -> bool:
     """Returns whether it ended with a close frame."""
     with contextlib.suppress(ConnectionError):
         while True:
@@ -99,4 +150,8 @@ async def _pump(source: Socket, sink: Socket, admit: Callable[[str], Awaitable[b
                     return True
                 case _:
                     break
+            if counted:
+                counted.passed_on(message.data)
+            # Or it would be held for as long as the socket is quiet.
+            del message
     return False
