@@ -14,7 +14,7 @@ from gateway.batching.tokens import estimate_tokens
 # The caller names its request, and the server builds the reply's id or its own records on that.
 _REQUEST_NAMES = ("rid", "request_id")
 _MAX_SHARED_BYTES = 2**16
-_MAX_TOKEN_ARRAYS = 2**15
+_MAX_TOKEN_ARRAYS, _MAX_ARRAY_BYTES = 2**15, 2**21
 _decode_texts = msgspec.json.Decoder(str | list[str]).decode
 
 
@@ -79,6 +79,8 @@ def _token_arrays(raw: bytes) -> TokenArrays | None:
     brackets = raw.translate(None, b"0123456789, \t\r\n")
     count = len(brackets) // 2 - 1
     if count > _MAX_TOKEN_ARRAYS or brackets != b"[%s]" % (b"[]" * count):
+        return None
+    if len(raw) > (count or 1) * _MAX_ARRAY_BYTES:
         return None
     raw = raw.translate(None, b" \t\r\n")
     if not count:

@@ -78,5 +78,6 @@ async def _parse_large(request: Request, claim: Claim | None) -> None:
 
 async def _take_turns(body: bytes) -> None:
     if len(body) > _LONG_PASS_BYTES:
-        # Not 0: a probe takes several turns of the loop to be answered.
+        # The loop's clock is stale until its next turn, and a probe takes several to be answered.
+        await asyncio.sleep(0)
         await asyncio.sleep(0.002)

@@ -81,7 +81,7 @@ async def _read_lone(call: Call, source: UpstreamResponse, profile: Profile) -> 
     result = Result(outcome_of(status), status, source.headers, [response], accepted=status == 200)
     body, claim = source.whole(), None
     is_whole = body is not None
-    if body is None and not call.relay:
+    if body is None and not _may_relay(call):
         body, is_whole, claim = await read_body(call, source, MAX_HELD_BYTES, _LONE_WAIT_MS)
         if not is_whole:
             raise GatewayError(Code.upstream_unreachable, "The upstream's reply is too large.")
@@ -104,6 +104,11 @@ async def _read_lone(call: Call, source: UpstreamResponse, profile: Profile) -> 
     fault = classify(status, _decoded(source, body)[:_PARSED_BYTES], profile)
     result.responses, result.failure = (), final_unless_temporary(call, source, fault, response)
     return result
+
+
+def _may_relay(call: Call) -> bool:
+    request = call.requests[0]
+    return call.relay or (isinstance(request, Request) and not request.buffered)
 
 
 async def _read_merged(

@@ -157,7 +157,12 @@ class Handler:
             exchange.body.free()
         # Holding a refusal back would defeat the bound that it keeps.
         if exchange.position and response.code is not Code.queue_full:
-            await exchange.position.wait(response, claim)
+            try:
+                await exchange.position.wait(response, claim)
+            except GatewayError as error:
+                if response.stream:
+                    response.stream.close()
+                response = exchange.response = Response.of(error)
         outgoing = self._prepare(exchange, response)
         try:
             await respond.write(http, outgoing, response, watch)

@@ -5,7 +5,7 @@ import sys
 from collections import deque
 
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.budget import OPTIONAL, Claim
+from gateway.pipeline.budget import FINISHING, NO_ROOM, OPTIONAL, Claim
 from gateway.pipeline.response import Response, Stream
 from gateway.pipeline.streams import SOCKET_BYTES
 from gateway.pipeline.tenants import TenantPolicy
@@ -23,7 +23,9 @@ class Position:
         self._queue[self] = None
 
     async def wait(self, response: Response, claim: Claim) -> None:
-        """Until all before it are answered."""
+        """Until all before it are answered. Raises GatewayError if there is no room to wait."""
+        if not (self._is_first.is_set() or claim.fits(SOCKET_BYTES, FINISHING)):
+            raise GatewayError(Code.queue_full, NO_ROOM)
         if response.stream and not self._is_first.is_set():
             # Left unread, the stream would keep a slot that an earlier request may be waiting for.
             response.stream = _ReadAhead(response.stream, claim.another(SOCKET_BYTES))

@@ -1,8 +1,10 @@
 """Decoding bodies and streams, within a bound."""
 
 import gzip
+import random
 import tracemalloc
 import zlib
+from functools import partial
 
 import brotli
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from gateway.upstream.encodings import (
     StreamDecoder,
     decode_body,
+    decode_in_steps,
     offering_readable_encodings,
     zstd,
 )
@@ -80,3 +83,15 @@ def test_a_stream_gives_nothing_more_after_a_bomb_or_damage(name, encode):
 def test_only_gzip_and_deflate_are_offered_upstream(asked, offered):
     headers = offering_readable_encodings([("Accept-Encoding", asked), ("X-Other", "br")])
     assert headers == [("Accept-Encoding", offered), ("X-Other", "br")]
+
+
+@pytest.mark.parametrize(
+    ("name", "compress"),
+    [("gzip", gzip.compress), ("br", partial(brotli.compress, quality=1)), ("zstd", zstd.compress)],
+)
+def test_decoding_in_steps_gives_the_whole_body_or_says_that_it_cannot(name, compress):
+    body = random.Random(0).randbytes(600_000) + bytes(2_000_000)
+    packed = compress(body)
+    assert b"".join(decode_in_steps(packed, name)) == body
+    for damaged in (packed[:-5], packed + b"more"):
+        assert list(decode_in_steps(damaged, name))[-1] is None

@@ -1,0 +1,177 @@
+"""The memory budget: who waits, who gives way, and what is relayed or left unparsed."""
+
+import asyncio
+import gzip
+import json
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from tests.support.replica import embed_all, inputs, when_full
+from tests.support.upstream import SimulatedUpstream, vector_of
+from tests.support.waiting import spawn, until
+
+SMALL = {"max_queued_mb": 2, "max_body_mb": 1}
+
+
+@pytest.fixture
+async def stall():
+    """Sends the start of a request, and then neither sends nor reads."""
+    writers = []
+
+    async def send(replica, tenant, body, length=None, kind="application/json"):
+        _, writer = await asyncio.open_connection(*replica.gateway.addresses[0])
+        writer.transport.pause_reading()
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: {kind}\r\n"
+        head += f"X-Batchgate-Tenant: {tenant}\r\nContent-Length: {length or len(body)}\r\n\r\n"
+        writer.write(head.encode() + body)
+        writers.append(writer)
+
+    yield send
+    for writer in writers:
+        writer.transport.abort()
+
+
+async def endless(call):
+    response = await call.open_stream()
+    while True:
+        await response.write(b" " * 2**18)
+        await asyncio.sleep(0)
+
+
+async def is_freed(replica):
+    await until(lambda: replica.is_idle and not replica.gateway.pipeline.budget.used_bytes)
+
+
+async def test_request_that_does_not_fit_waits_for_room(launch, upstream):
+    replica = await launch(**SMALL)
+    upstream.hold()
+    calls = spawn(*(replica.chat(letter * 700_000) for letter in "abc"))
+    await until(lambda: replica.gateway.handler.open == 3 and upstream.calls)
+    assert len(upstream.calls) == 1
+    upstream.release()
+    assert [(await call).status for call in calls] == [200] * 3
+    await is_freed(replica)
+
+
+async def test_stalled_bodies_give_way_only_when_their_room_is_needed(launch, stall):
+    replica = await launch(**SMALL)
+    for tenant in "ab":
+        await stall(replica, tenant, b"{", 2**20)
+    await until(lambda: replica.admission.held_bytes == 2**21)
+    await embed_all(replica, ["small"], tenant="c")
+    assert replica.admission.held_bytes == 2**21
+    assert (await replica.chat("x" * 500_000, tenant="c")).status == 200
+
+
+@pytest.mark.parametrize("side", ["reader", "upload"])
+async def test_stalled_client_gives_up_its_slot(launch, upstream, stall, side):
+    async def behave(call):
+        return None if call.items == ["good"] else await endless(call)
+
+    upstream.behave, replica = behave, await launch(max_in_flight=1, queue_timeout_ms=9000)
+    if side == "reader":
+        await stall(replica, "bad", b"{}")
+    else:
+        await stall(replica, "bad", b"--", 1000, "multipart/form-data; boundary=b")
+    await until(lambda: replica.dispatcher.sender.in_flight)
+    assert (await replica.chat("good", tenant="good")).status == 200
+    await is_freed(replica)
+
+
+async def test_endless_response_to_a_merged_call_is_retried_apart(launch, upstream):
+    async def behave(call):
+        return await endless(call) if len(call.items) > 1 else None
+
+    upstream.behave, replica = behave, await launch(**when_full(2))
+    await embed_all(replica, inputs(2))
+    await is_freed(replica)
+
+
+@pytest.mark.parametrize("broken", [None, [], [None], [0.5, None], [float("nan")], ""])
+async def test_broken_vector_is_neither_shared_nor_cached(launch, upstream, broken):
+    async def behave(call):
+        document = call.document()
+        if len(call.items) > 1:
+            document["data"][0]["embedding"] = broken
+        return web.json_response(document)
+
+    upstream.behave, replica = behave, await launch(**when_full(2), cache_ttl_s=60)
+    await embed_all(replica, inputs(2))
+    for _ in range(2):
+        assert (await replica.embed(inputs(2, "list"))).mode == "direct"
+
+
+@pytest.mark.parametrize("budget_mb", [8, 256])
+async def test_large_list_is_written_from_its_pieces(launch, upstream, budget_mb):
+    async def padded(call):
+        document = call.document()
+        for row in document["data"]:
+            row["padding"] = "x" * 100_000
+        return web.json_response(document)
+
+    upstream.behave, texts = padded, inputs(400)
+    replica = await launch(upstream_kind="tei", max_queued_mb=budget_mb, max_body_mb=1)
+    reply = await replica.embed(texts)
+    assert (reply.reason, reply.vectors) == ("cut", list(map(vector_of, texts)))
+    assert reply.json["usage"]["prompt_tokens"] == sum(call.tokens for call in upstream.calls)
+    await is_freed(replica)
+
+
+async def test_piece_that_fails_after_the_response_began_breaks_it_off(launch, upstream):
+    async def padded(call):
+        document = call.document()
+        document["data"][0]["padding"] = "x" * 3_000_000
+        return (
+            web.Response(status=400) if "input 399" in call.items else web.json_response(document)
+        )
+
+    upstream.behave, replica = padded, await launch(upstream_kind="tei", **SMALL)
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await replica.embed(inputs(400))
+    await is_freed(replica)
+
+
+async def test_token_arrays_are_split_without_being_decoded(launch):
+    arrays = [list(range(start, start + 3000)) for start in range(100)]
+    reply = await (await launch(upstream_kind="tei")).embed(arrays)
+    assert (reply.reason, reply.vectors) == ("cut", list(map(vector_of, arrays)))
+
+
+@pytest.mark.parametrize("items", ["[1],2", "[1],[]", "[1],[[2]]", "[1],[-2]", '[1],"a"', "[1.5]"])
+async def test_doubtful_token_arrays_are_forwarded_as_they_are(launch, upstream, items):
+    body = b'{"input":[%s%s]}' % (b"[7]," * 5000, items.encode())
+    upstream.behave = lambda _: asyncio.sleep(0, web.Response())
+    reply = await (await launch(upstream_kind="tei")).send("/v1/embeddings", body)
+    assert (reply.reason, [call.raw for call in upstream.calls]) == ("unbatchable", [body])
+
+
+@pytest.mark.parametrize("value", ["[]", '"a"', "NaN"])
+async def test_dense_body_is_routed_by_its_top_level_model(launch, value):
+    values = ",".join([value] * 250_000)
+    body = f'{{"x":{{"model":"m"}},"input":[{values}],"model":"Infinity"}}'.encode()
+    async with SimulatedUpstream() as other:
+        other.behave = lambda _: asyncio.sleep(0, web.Response())
+        replica = await launch(f'[upstreams.other]\nurl = "{other.url}"\nmodels = ["Infinity"]')
+        headers = {"Content-Encoding": "gzip"}
+        reply = await replica.send("/v1/embeddings", gzip.compress(body), headers=headers)
+        assert (reply.reason, len(other.calls)) == ("unbatchable", 1)
+
+
+async def test_large_responses_held_for_session_order_all_arrive(launch, upstream):
+    go = asyncio.Event()
+
+    async def behave(call):
+        if call.items == ["first"]:
+            await go.wait()
+        return web.Response(body=json.dumps(call.items).encode() * 500_000)
+
+    upstream.behave, replica = behave, await launch(**SMALL)
+    calls = spawn(replica.chat("first", session="s"))
+    await until(lambda: upstream.calls)
+    calls += spawn(*(replica.chat("later", session="s") for _ in range(10)))
+    await until(lambda: len(upstream.calls) == 11)
+    go.set()
+    assert [len((await call).raw) for call in calls] == [4_500_000] * 11
+    await is_freed(replica)
