@@ -84,7 +84,7 @@ def _share(
     columns: dict[str, list[Any]] = {}
     for name in sorted(value, key=lambda name: name in _PART_OF or name.endswith("_details")):
         parent = _PART_OF.get(name) or name.removesuffix("_details")
-        if parent in columns and type(value[parent]) is int:
+        if parent in columns and _is_count(value[parent]):
             columns[name] = _share(value[name], columns[parent], columns[parent], 0, depth + 1)
         else:
             weights = (
@@ -92,7 +92,7 @@ def _share(
             )
             columns[name] = _share(value[name], weights, output_weights, minimum, depth + 1)
     for names in _ADDENDS:
-        parts = [name for name in names if type(value.get(name)) is int]
+        parts = [name for name in names if _is_count(value.get(name))]
         total = value.get("total_tokens")
         if (
             parts
@@ -104,6 +104,10 @@ def _share(
             break
     ordered = [columns[name] for name in value]
     return [dict(zip(value, row, strict=True)) for row in zip(*ordered, strict=True)]
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
 
 
 def add_usage(first: Any, second: Any, depth: int = 0) -> Any:

@@ -104,3 +104,9 @@ def test_counts_survive_beside_objects_nested_as_deep_as_a_decoder_goes():
     assert [share["prompt_tokens"] for share in share_usage(usage, [1, 1])] == [2, 2]
     assert add_usage(usage, usage)["prompt_tokens"] == 8
     assert zero_usage(usage)["prompt_tokens"] == 0
+
+
+def test_a_negative_count_makes_no_other_share_negative():
+    usage = {"prompt_tokens": -12, "cached_tokens": 4, "total_tokens": 12}
+    for share in share_usage(usage, [1, 0], [0, 1]):
+        assert share["total_tokens"] >= 0 and share["cached_tokens"] >= 0
