@@ -19,6 +19,7 @@ _LINGER_S = 2
 # aiohttp stops reading a body when twice this much is unread.
 _READ_AHEAD_BYTES = 2**14
 _ROUTE_BYTES = 1024
+_USUAL_HEAD_BYTES = 4096
 # A body that arrives more slowly than this falls behind, and may have to give way.
 _MIN_BODY_BYTES_PER_S = 2**14
 _WRITE_AHEAD_BYTES = 2**16
@@ -112,7 +113,7 @@ class Connection(asyncio.BufferedProtocol):
             # The usual case: one whole request, on a connection that is ready for it.
             http
             and not (self._is_answering or self._buffer or self._left_bytes or self._chunked)
-            and (end := data.find(b"\r\n\r\n") + 4) > 4
+            and (end := data.find(b"\r\n\r\n", 0, _USUAL_HEAD_BYTES) + 4) > 4
             and (found := BODY_HEADER.search(data, 0, end))
             and found[1] == b"%d" % (nbytes - end)
             and data[0] > 32
@@ -178,6 +179,9 @@ class Connection(asyncio.BufferedProtocol):
                 self._set_timer(framing.HEAD_TIMEOUT_S, self._head_timed_out)
             self._checked_bytes = len(buffer)
             return False
+        # aiohttp 3.13.0 does not enforce its own limit.
+        if buffer.count(b"\n", 0, end) > framing.MAX_HEADERS + 2:
+            raise framing.malformed_head()
         if self._is_new:
             self._owner.admit()
         self._clear_timer()

@@ -16,7 +16,7 @@ from gateway.server.framing import MAX_HEAD_BYTES
 from gateway.telemetry.metrics import Metrics
 
 _BACKLOG = 4096
-_REVIEW_S = 1
+_REVIEW_S = 5
 _SHRINK_AFTER_S = 10
 # While memory is short, input is left with the kernel, which slows its senders down.
 _SMALL_READ_BYTES = 2**13
@@ -96,8 +96,9 @@ class Listener:
     async def run(self) -> None:
         """Runs until cancelled."""
         while True:
-            await asyncio.sleep(_REVIEW_S)
-            self._keep_cap()
+            for _ in range(_REVIEW_S):
+                await asyncio.sleep(1)
+                self._keep_cap()
             self.review()
 
     async def stop(self) -> None:
