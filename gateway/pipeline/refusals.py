@@ -15,7 +15,7 @@ from gateway.pipeline.redaction import MAX_SHARED_ERROR_BYTES, redacted, shareab
 from gateway.pipeline.response import Response
 from gateway.pipeline.retry import Cause, Failure
 from gateway.upstream.client import UpstreamResponse, is_drop
-from gateway.upstream.faults import OUTAGE_STATUSES, Fault, classify, retry_after_ms
+from gateway.upstream.faults import OUTAGE_STATUSES, Fault, classify, is_bad_key, retry_after_ms
 
 log = structlog.get_logger()
 
@@ -76,7 +76,9 @@ def merged_refusal(
     # Policies and firewalls answer 403 or 404 for one input's content, and may quote any of it.
     is_one_tenant = len({request.flow.tenant for request in call.requests}) == 1
     is_for_all = (
-        status == 401 or fault is not Fault.SHARED or (is_one_tenant and status not in (403, 404))
+        is_bad_key(status, text, profile)
+        or fault is not Fault.SHARED
+        or (is_one_tenant and status not in (403, 404))
     )
     items = (item for each in call.inputs for item in each.items)
     response = shareable(error, items) if is_for_all else None

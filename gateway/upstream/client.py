@@ -118,6 +118,15 @@ class UpstreamResponse:
         self._response.release()
 
 
+class _BareRequest(aiohttp.ClientRequest):
+    """Adds no header of its own, at less cost than a session's `skip_auto_headers`."""
+
+    def update_auto_headers(self, skip_auto_headers: object) -> None:
+        # Of those, only Content-Type would be added anywhere but here.
+        if aiohttp.hdrs.CONTENT_TYPE not in self.headers:
+            super().update_auto_headers(_NOT_ADDED)
+
+
 @cache
 def _tls() -> ssl.SSLContext:
     context = ssl.create_default_context()
@@ -147,7 +156,7 @@ class Client:
             ),
             timeout=aiohttp.ClientTimeout(connect=connect_s, sock_read=self._silence_s),
             cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=_NOT_ADDED,
+            request_class=_BareRequest,
             auto_decompress=False,
             proxy=self._proxy,
             middlewares=middlewares,
