@@ -31,6 +31,9 @@ from gateway.upstream.encodings import offering_readable_encodings
 
 log = structlog.get_logger()
 
+# A larger response waits for its session's order unread, which only a call of its own allows.
+_MAX_ORDERED_BYTES = 2**21
+
 
 class Planner:
     def __init__(
@@ -166,6 +169,8 @@ class Planner:
         if (self.cache or is_long) and isinstance(batcher, ListBatcher):
             listed = ListRequest(self.dispatcher, group, batcher)
             return listed.answer(request, batchable, self.cache)
+        if request.ordered and batchable.reply_bytes > _MAX_ORDERED_BYTES and not batchable.stream:
+            return self.pass_through(request, target, Reason.UNBATCHABLE)
         return self.dispatcher.batch(request, group, batchable)
 
     async def _merge_if_it_pays(

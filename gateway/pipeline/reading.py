@@ -2,7 +2,7 @@
 
 import io
 
-from gateway.pipeline.budget import FINISHING, OPTIONAL, RESPONSE, Claim
+from gateway.pipeline.budget import FINISHING, OPTIONAL, REQUEST, RESPONSE, Claim
 from gateway.pipeline.call import Call
 from gateway.pipeline.request import Request
 from gateway.pipeline.streams import SOCKET_BYTES
@@ -39,7 +39,7 @@ async def read_body(
             if max(size, announced) > room:
                 more = (announced if size <= announced else size + _STEP_BYTES) - room
                 claim = claim or claim_for(call)
-                if claim and not await _grow(claim, more, wait_ms, is_alone=not call.merged):
+                if claim and not await _grow(call, claim, more, wait_ms):
                     break
                 room += more
             if not (chunk := await source.read()):
@@ -53,14 +53,17 @@ async def read_body(
             claim.budget.finishing = None
 
 
-async def _grow(claim: Claim, size: int, wait_ms: float, *, is_alone: bool) -> bool:
+async def _grow(call: Call, claim: Claim, size: int, wait_ms: float) -> bool:
     if not wait_ms:
         return claim.take(size, OPTIONAL)
     # A merged call that has read nothing can still be left for calls of one, which are relayed.
-    budget, must_finish = claim.budget, is_alone or claim.size > 0
+    budget, must_finish = claim.budget, not call.merged or claim.size > 0
+    # Responses that will be held for order must leave room for the rest of their session.
+    is_ordered = all(isinstance(each, Request) and each.ordered for each in call.requests)
+    ceiling = REQUEST if is_ordered else RESPONSE
 
     def attempt() -> bool:
-        if claim.take(size, RESPONSE):
+        if claim.take(size, ceiling):
             return True
         if must_finish and budget.finishing in (None, claim) and claim.take(size, FINISHING):
             budget.finishing = claim
@@ -68,7 +71,7 @@ async def _grow(claim: Claim, size: int, wait_ms: float, *, is_alone: bool) -> b
         return False
 
     def is_over_share() -> bool:
-        return not claim.fits(size, RESPONSE._replace(total=float("inf")))
+        return not claim.fits(size, ceiling._replace(total=float("inf")))
 
     unread = claim.another(SOCKET_BYTES)
     try:

@@ -80,6 +80,8 @@ class Request(msgspec.Struct):
     hides_model: bool = False
     # Its response must come whole, and not as a stream.
     buffered: bool = False
+    # Its response will be held until earlier ones in its session have been written.
+    ordered: bool = False
     # It has already been counted against its tenant's request quota.
     rpm_charged: bool = False
     # `submit` sets these: the parsed body, and the name of the upstream that it went to last.

@@ -13,6 +13,7 @@ from aiohttp.http import HttpProcessingError
 
 from gateway.apis.base import Api
 from gateway.apis.models import MultipartScanner
+from gateway.batching.density import count_values
 from gateway.clock import now_ms
 from gateway.config.settings import MB
 from gateway.errors import Code, GatewayError
@@ -33,6 +34,8 @@ from gateway.upstream.encodings import MAX_LAYERS, decode_in_steps
 _CLIENT_SILENCE_S = 60
 # Long enough for a stalled client to be found and cut off.
 _BRIEF_WAIT_MS = 2200
+_BOMB_RATIO, _BOMB_VALUES = 500, 5_000_000
+_BOMB = f"The body expands more than {_BOMB_RATIO} times, to more than {_BOMB_VALUES:,} values."
 _WAITING = Ceiling(0.25, 0.9)
 # The objects of an open request and its call. Its head is held as bytes, as text and in its target.
 _REQUEST_BYTES, _HEAD_COPIES = 2**15, 4
@@ -49,6 +52,12 @@ def is_upload(http: web.BaseRequest, api: Api, *, needs_model: bool) -> bool:
     if needs_model and kind in ("", "text/plain", "application/x-www-form-urlencoded"):
         return False
     return not kind.endswith(("/json", "+json"))
+
+
+def _is_bomb(raw: bytes, decoded: bytes) -> bool:
+    """It costs its sender nothing, and would cost the upstream that all tenants share gigabytes."""
+    is_inflated = len(decoded) > max(_BOMB_VALUES, _BOMB_RATIO * len(raw))
+    return is_inflated and count_values(decoded) > _BOMB_VALUES
 
 
 class Body:
@@ -81,6 +90,8 @@ class Body:
         request.raw = request.body = raw
         if encoding := http.headers.get("Content-Encoding"):
             decoded = await self._decode(raw, encoding)
+            if decoded and _is_bomb(raw, decoded):
+                raise GatewayError(Code.body_too_large, _BOMB)
             request.body, request.hides_model = decoded or b"", decoded is None
 
     async def _receive(self) -> bytes:

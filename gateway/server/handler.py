@@ -134,6 +134,7 @@ class Handler:
             return await websocket.tunnel(http, request, claim, pipeline, self._max_body_bytes)
         if session := http.headers.get("X-Batchgate-Session"):
             exchange.position = self._sessions.join(head.tenant, checked_name("Session", session))
+            request.ordered = not exchange.position.is_first
         needs_model = bool(pipeline.router.patterns)
         if is_upload(http, head.route.api, needs_model=needs_model):
             await body.stream(needs_model=needs_model)

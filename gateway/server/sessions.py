@@ -22,11 +22,15 @@ class Position:
             self._is_first.set()
         self._queue[self] = None
 
+    @property
+    def is_first(self) -> bool:
+        return self._is_first.is_set()
+
     async def wait(self, response: Response, claim: Claim) -> None:
         """Until all before it are answered. Raises GatewayError if there is no room to wait."""
-        if not (self._is_first.is_set() or claim.fits(SOCKET_BYTES, FINISHING)):
+        if not (self.is_first or claim.fits(SOCKET_BYTES, FINISHING)):
             raise GatewayError(Code.queue_full, NO_ROOM)
-        if response.stream and not self._is_first.is_set():
+        if response.stream and not self.is_first:
             # Left unread, the stream would keep a slot that an earlier request may be waiting for.
             response.stream = _ReadAhead(response.stream, claim.another(SOCKET_BYTES))
         await self._is_first.wait()

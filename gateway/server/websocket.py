@@ -41,14 +41,21 @@ class _Counted:
         return getattr(self._protocol, name)
 
     def data_received(self, data: bytes) -> None:
-        size = _COPIES * len(data)
+        if self._count(_COPIES * len(data)):
+            cast("asyncio.Protocol", self._protocol).data_received(data)
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._count(_COPIES * nbytes):
+            cast("asyncio.BufferedProtocol", self._protocol).buffer_updated(nbytes)
+
+    def _count(self, size: int) -> bool:
         if self._claim.size + size <= _ALWAYS_BYTES:
             self._claim.add(size)
         elif not self._claim.take(size, RESPONSE):
             log.warning("socket_over_budget")
             self._transport.abort()
-            return
-        cast("asyncio.Protocol", self._protocol).data_received(data)
+            return False
+        return True
 
     def passed_on(self, data: object) -> None:
         if isinstance(data, str) and not data.isascii():

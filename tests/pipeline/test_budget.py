@@ -175,3 +175,33 @@ async def test_large_responses_held_for_session_order_all_arrive(launch, upstrea
     go.set()
     assert [len((await call).raw) for call in calls] == [4_500_000] * 11
     await is_freed(replica)
+
+
+async def test_tiny_body_that_expands_to_millions_of_values_is_refused(launch, upstream):
+    body = gzip.compress(b'{"input":[%s[]]}' % (b"[]," * 3_000_000))
+    upstream.behave = lambda _: asyncio.sleep(0, web.Response())
+    reply = await (await launch()).send(
+        "/v1/embeddings", body, headers={"Content-Encoding": "gzip"}
+    )
+    assert reply.error == (413, "body_too_large")
+
+
+async def test_unfinished_socket_messages_count_against_their_tenant(launch, upstream):
+    async def listens(call):
+        socket = web.WebSocketResponse()
+        await socket.prepare(call.http)
+        await socket.receive()
+        return socket
+
+    upstream.behave, replica = listens, await launch(max_queued_mb=8, max_body_mb=8)
+    reader, writer = await asyncio.open_connection(*replica.gateway.addresses[0])
+    writer.write(
+        b"GET /v1/realtime HTTP/1.1\r\nHost: x\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+        b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+    )
+    assert b" 101 " in await reader.readuntil(b"\r\n\r\n")
+    writer.write(b"\x82\xff" + (7 * 2**20).to_bytes(8) + bytes(4 + 2**20))
+    await until(lambda: replica.gateway.pipeline.budget.used_bytes > 2**22)
+    writer.write(bytes(5 * 2**20))
+    await is_freed(replica)
+    writer.transport.abort()
