@@ -54,6 +54,8 @@ class _Counted:
         elif not self._claim.take(size, RESPONSE):
             log.warning("socket_over_budget")
             self._transport.abort()
+            # Now, or other sockets that are read in this turn of the loop would be cut off too.
+            self._claim.release()
             return False
         return True
 
