@@ -12,6 +12,7 @@ from gateway.config.settings import MB, Settings
 
 T = TypeVar("T")
 
+LONG_PASS_BYTES = 2**20
 NO_ROOM = "The gateway holds as much as BATCHGATE_MAX_QUEUED_MB allows."
 
 # Waiters are polled, which keeps freeing memory, as every request does, down to a subtraction.
@@ -65,9 +66,15 @@ class Claim:
         )
 
     def take(self, size: int, ceiling: Ceiling) -> bool:
-        if fits := self.fits(size, ceiling):
-            self.add(size)
-        return fits
+        # `fits` and `add` in one, since every request comes here.
+        budget, (tenant_share, total_share) = self.budget, ceiling
+        held, used = budget.by_tenant.get(self.tenant, 0) + size, budget.used_bytes + size
+        if used > total_share * budget.max_bytes or held > tenant_share * budget.max_bytes:
+            return False
+        if size:
+            budget.by_tenant[self.tenant], budget.used_bytes = held, used
+            self.size += size
+        return True
 
     def add(self, size: int) -> None:
         """For bytes that are held already, whether or not they fit. Negative to free some."""
@@ -147,6 +154,14 @@ class Budget:
         self._waiters: dict[asyncio.Future[bool], _Waiter] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._poll_ms = 0.0
+        self._turns = asyncio.Lock()
+
+    async def take_turn(self) -> None:
+        """Before a long pass over some bytes, so that no two hold the event loop back to back."""
+        async with self._turns:
+            # The loop's clock is stale until its next turn, and a probe takes several.
+            await asyncio.sleep(0)
+            await asyncio.sleep(0.002)
 
     async def wait(
         self,

@@ -1,6 +1,5 @@
 """Parsing as much of a request's body as is needed, and as the budget and the event loop allow."""
 
-import asyncio
 import sys
 
 from gateway.apis.models import model_in_doubtful_body, read_fields
@@ -9,7 +8,7 @@ from gateway.batching.base import parse_body
 from gateway.batching.items import parse_list_body
 from gateway.batching.lists import ListBatcher
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.budget import NO_ROOM, REQUEST, Claim
+from gateway.pipeline.budget import LONG_PASS_BYTES, NO_ROOM, REQUEST, Claim
 from gateway.pipeline.request import Request
 
 # What is parsed from a body up to this size is part of every request's overhead.
@@ -17,8 +16,6 @@ TINY_BODY_BYTES = 2**10
 SMALL_BODY_BYTES = 2**14
 # Only a list gains from being read beyond this size: it can be split.
 _MAX_MERGED_BODY_BYTES = 2**22
-# From this size on, other requests get a turn between two passes over a body.
-_LONG_PASS_BYTES = 2**20
 
 
 async def parse(request: Request, *, needs_model: bool) -> None:
@@ -39,27 +36,27 @@ async def parse(request: Request, *, needs_model: bool) -> None:
     if request.fields is None:
         if claim:
             claim.release()
-        await _take_turns(body)
+        await _take_turn(request)
         fields = read_fields(body, ("model", *(path[0] for path in api.output_limits)))
-        await _take_turns(body)
+        await _take_turn(request)
         if fields is None and needs_model:
             request.model = model_in_doubtful_body(body)
-            await _take_turns(body)
+            await _take_turn(request)
         request.forward_unparsed(fields)
-    await _take_turns(body)
+    await _take_turn(request)
 
 
 async def _parse_large(request: Request, claim: Claim | None) -> None:
     body, batcher = request.body, request.head.route.api.native
     is_list = isinstance(batcher, ListBatcher)
     if is_list:
-        await _take_turns(body)
+        await _take_turn(request)
         values = density.count_strings(body)
     else:
         values = density.count_values(body) if len(body) <= _MAX_MERGED_BODY_BYTES else sys.maxsize
     if values > density.MAX_VALUES:
         return
-    await _take_turns(body)
+    await _take_turn(request)
     copy_bytes = min(len(body), _MAX_MERGED_BODY_BYTES)
     most = density.text_bytes(body) + values * density.VALUE_BYTES + copy_bytes
     if claim and request.claim:
@@ -67,7 +64,7 @@ async def _parse_large(request: Request, claim: Claim | None) -> None:
             return
         if not await claim.wait(most, REQUEST, request.queue_timeout_ms):
             raise GatewayError(Code.queue_full, NO_ROOM)
-    await _take_turns(body)
+    await _take_turn(request)
     if not isinstance(batcher, ListBatcher):
         request.fields = parse_body(body)
     elif parsed := parse_list_body(body, batcher.field):
@@ -76,8 +73,6 @@ async def _parse_large(request: Request, claim: Claim | None) -> None:
             claim.resize(size + copy_bytes)
 
 
-async def _take_turns(body: bytes) -> None:
-    if len(body) > _LONG_PASS_BYTES:
-        # The loop's clock is stale until its next turn, and a probe takes several to be answered.
-        await asyncio.sleep(0)
-        await asyncio.sleep(0.002)
+async def _take_turn(request: Request) -> None:
+    if request.claim and len(request.body) > LONG_PASS_BYTES:
+        await request.claim.budget.take_turn()

@@ -8,6 +8,7 @@ from gateway.batching.usage import Usage, read_usage
 from gateway.config.profiles import Profile
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.accounting import ObservedUsage
+from gateway.pipeline.budget import LONG_PASS_BYTES
 from gateway.pipeline.call import Call, Result, outcome_of
 from gateway.pipeline.learned_limits import SizeRefusal
 from gateway.pipeline.reading import announced_bytes, read_body
@@ -140,11 +141,13 @@ async def _read_merged(
 async def _read_to_split(call: Call, source: UpstreamResponse) -> bytes:
     body = source.whole()
     if body is None:
-        body, is_whole, _ = await read_body(call, source, MAX_HELD_BYTES, _MERGED_WAIT_MS)
+        body, is_whole, claim = await read_body(call, source, MAX_HELD_BYTES, _MERGED_WAIT_MS)
         if max(len(body), announced_bytes(source)) > MAX_HELD_BYTES:
             raise SplitError("the reply is too large")
         if not is_whole:
             raise BrokenResult("there is no room for the reply")
+        if claim and len(body) > LONG_PASS_BYTES:
+            await claim.budget.take_turn()
     return _decoded(source, body)
 
 

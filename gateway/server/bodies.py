@@ -82,8 +82,8 @@ class Body:
         http, request = self._http, self._request
         if http.content.is_eof() and not http.content.exception():
             raw = http.content.read_nowait()
-            self._check(len(raw))
-            if not self._hold(len(raw), self._overhead()):
+            if len(raw) > self._max_bytes or not self._hold(len(raw), self._overhead()):
+                self._check(len(raw))
                 await self.admit(len(raw))
         else:
             raw = await self._receive()
@@ -187,27 +187,36 @@ class Body:
             self._claim.add(-min(self._held_bytes, self._claim.size))
             self._held_bytes = 0
 
+    def close(self) -> None:
+        """Frees all that the request holds."""
+        if self._held_bytes:
+            self._pipeline.admission.free(self._tenant, self._held_bytes)
+            self._held_bytes = 0
+        self._claim.add(-self._claim.size)
+        if parsed := self._request.parsed:
+            parsed.release()
+
     def _check(self, size: int) -> None:
         if size > self._max_bytes:
             limit = f"{self._max_bytes / MB:.3g} MB"
             raise GatewayError(Code.body_too_large, f"The body is over the limit of {limit}.")
 
     def _overhead(self) -> int:
-        head_bytes = sum(map(len, chain.from_iterable(self._http.raw_headers)))
+        head_bytes = len(b"".join(chain(*self._http.raw_headers)))
         return _REQUEST_BYTES + _HEAD_COPIES * (head_bytes + len(self._request.head.path))
 
     def _hold(self, body_bytes: int, other_bytes: int) -> bool:
         claim, size = self._claim, body_bytes + other_bytes
         # A body that has begun may use the room of a response, to be decoded.
         ceiling = RESPONSE if self._held_bytes else REQUEST
-        if not (claim.fits(size, ceiling) or claim.fits(size, LIGHT_TENANT)):
+        if not (claim.take(size, ceiling) or claim.take(size, LIGHT_TENANT)):
             return False
         if body_bytes and not self._pipeline.admission.hold(
             self._tenant, body_bytes, self._held_bytes
         ):
+            claim.add(-size)
             return False
         self._held_bytes += body_bytes
-        claim.add(size)
         return True
 
     async def admit(self, body_bytes: int) -> None:
@@ -231,7 +240,7 @@ class Body:
         # Bodies that each hold a part would keep one another waiting.
         is_patient = not self._held_bytes
         try:
-            if waiting.take(other_bytes + min(body_bytes, SOCKET_BYTES), _WAITING):
+            if waiting.take(other_bytes // 2 + min(body_bytes, SOCKET_BYTES), _WAITING):
                 attempt = partial(self._hold, body_bytes, other_bytes)
                 while (left_ms := deadline_ms - now_ms()) > 0:
                     wait_ms = min(left_ms, _BRIEF_WAIT_MS)

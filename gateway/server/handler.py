@@ -49,11 +49,7 @@ class _Exchange:
             self.response.stream.close()
             self.response.stream = None
         if self.body:
-            self.body.free()
-        if request := self.request:
-            for claim in (request.claim, request.parsed):
-                if claim:
-                    claim.release()
+            self.body.close()
         if self.position:
             self.position.leave()
 
