@@ -94,5 +94,10 @@ class MultipartScanner:
         """The model, if this chunk completes its field."""
         text = self._tail + chunk
         self._tail = text[-_MAX_PART_BYTES:]
-        found = self._field.search(text)
-        return found[1].decode(errors="replace") if found else None
+        at = 0
+        while found := self._field.search(text, at):
+            # A longer part would be found only when a chunk happened to hold all of it.
+            if found.end() - found.start() <= _MAX_PART_BYTES:
+                return found[1].decode(errors="replace")
+            at = found.start() + 1
+        return None

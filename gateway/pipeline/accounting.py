@@ -74,7 +74,7 @@ def cost(outcome: CallOutcome, usage: Usage) -> int:
 
 def _derived_flow(purpose: str, flow: Flow) -> Flow:
     tenant = hashlib.blake2b(purpose.encode(), digest_size=8).hexdigest()
-    return flow._replace(id=f"{flow.priority}{tenant}", request_ms=0)
+    return flow._replace(id=f"{flow.priority}{tenant}", request_ms=0, derived_from=flow.owner)
 
 
 def follow_up_flow(flow: Flow) -> Flow:

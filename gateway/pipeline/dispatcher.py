@@ -355,5 +355,5 @@ def _flow_of(request: Request) -> Flow:
 
 def _quota_error(wait: QuotaWait) -> GatewayError:
     seconds = str(max(1, math.ceil(wait.wait_ms / 1000)))
-    message = f"This tenant has used up its own {wait.quota} quota. Try again in {seconds} s."
+    message = f"This tenant is at its own {wait.quota} quota. Try again in {seconds} s."
     return GatewayError(Code.queue_timeout, message, retry_headers=[("Retry-After", seconds)])

@@ -7,7 +7,7 @@ import orjson
 
 from gateway.apis.error_shapes import ErrorShape
 from gateway.apis.usage import UsageReader
-from gateway.batching.base import MergedCall, StreamChunk
+from gateway.batching.base import MergedCall, SplitError, StreamChunk
 from gateway.batching.sse import encode_event
 from gateway.clock import now_ms
 from gateway.config.profiles import Profile
@@ -47,6 +47,8 @@ async def demultiplex(
             if any(pipe.abandoned for pipe in pipes) and all(pipe.ended for pipe in pipes):
                 return
         write(demux.end())
+    except RecursionError:
+        raise SplitError("an event is nested too deeply") from None
     finally:
         for pipe in pipes:
             if pipe.opened:

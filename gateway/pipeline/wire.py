@@ -102,7 +102,7 @@ class RemoteResult(msgspec.Struct, array_like=True):
     def response(self) -> Response:
         response = Response(self.status, self.headers, self.body)
         if self.error:
-            code, message = Code[self.error], self.body.decode()
+            code, message = Code[self.error], self.body.decode(errors="replace")
             error = GatewayError(code, message, status=self.status, retry_headers=self.headers)
             response = Response.of(error)
         response.mode, response.reason, response.batch_id = self.mode, self.reason, self.batch_id

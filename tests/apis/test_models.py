@@ -55,3 +55,10 @@ def test_a_boundary_may_be_quoted():
 )
 def test_the_model_is_read_from_a_doubtful_body(body, model):
     assert model_in_doubtful_body(body) == model
+
+
+def test_a_model_part_with_huge_headers_reads_the_same_however_it_is_cut():
+    head = b'--b\r\nContent-Disposition: form-data; name="model"\r\nX: ' + b"x" * 5000
+    tail = b"\r\n\r\nm\r\n--b--"
+    whole, cut = (MultipartScanner("multipart/form-data; boundary=b") for _ in range(2))
+    assert whole.feed(head + tail) == (cut.feed(head) or cut.feed(tail))
