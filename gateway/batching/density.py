@@ -5,12 +5,24 @@ MAX_VALUES = 200_000
 # What a small object takes, with its place in its parent.
 VALUE_BYTES = 100
 
+# Counting through this many bytes costs as much as one search.
+_BYTES_PER_SEARCH = 256
 _ASTRAL_STARTS = (b"\xf0", b"\xf1", b"\xf2", b"\xf3", b"\xf4")
 
 
 def count_values(raw: bytes) -> int:
     """Punctuation inside strings counts too."""
     return len(raw) - len(raw.translate(None, b",:[{"))
+
+
+def count_rare(raw: bytes, byte: bytes) -> int:
+    """As `raw.count`, and many times faster where long vectors lie between the matches."""
+    found = start = 0
+    while found < len(raw) // _BYTES_PER_SEARCH:
+        if not (start := raw.find(byte, start) + 1):
+            return found
+        found += 1
+    return found + raw.count(byte, start)
 
 
 def count_strings(raw: bytes) -> int:

@@ -52,7 +52,7 @@ def _refuse_dense(decoder: msgspec.json.Decoder[Any], raw: bytes | Raw) -> None:
         values = density.count_values(bytes(raw))
     elif type(raw) is bytes:
         # A part of a reply has no more objects than the whole, which is decoded first.
-        values = (raw.count(b":") + raw.count(b"{")) // 2
+        values = (density.count_rare(raw, b":") + density.count_rare(raw, b"{")) // 2
     else:
         return
     if values > density.MAX_VALUES:

@@ -36,8 +36,6 @@ class Call(msgspec.Struct):
     mode: Mode = Mode.DIRECT
     # One for each request of a merged stream.
     pipes: Sequence[Pipe] = ()
-    # A lone request's response may be handed over before it has ended.
-    relay: bool = False
     # The longest pause after a 429 that its requests would wait out. Negative: none.
     max_pause_ms: float = -1
     # False: a 429 is this one request's own business, and sets no pause or pace for others.

@@ -15,7 +15,7 @@ import msgspec
 import structlog
 
 from gateway.batching.base import BatchInput, parse_body
-from gateway.bounded import remember
+from gateway.bounded import TTL_MS, remember
 from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.config.settings import Settings
@@ -39,6 +39,7 @@ from gateway.scheduling.model import Entry, Flow, Permit, QuotaWait, Scheduler
 from gateway.scheduling.redis.scheduler import RedisScheduler
 from gateway.scheduling.redis.scripts import key_prefix
 from gateway.telemetry.recorder import Recorder
+from gateway.upstream.headers import size_of
 
 log = structlog.get_logger()
 
@@ -111,7 +112,6 @@ class Dispatcher:
             future=self._loop.create_future(),
             request=request,
             input=batchable,
-            relay=stays_here and not request.buffered,
         )
         if self.redis and not stays_here and len(request.body) <= MAX_PAYLOAD_BYTES:
             waiter.payload = pack_request(request)
@@ -236,8 +236,9 @@ class Dispatcher:
         if not waits_alone:
             # Kept for whoever times out behind this pause.
             shared = None if response.error else shareable(response, waiter.input.items)
-            latest = shared or redacted(response), now + pause_ms
-            remember(self._rate_limits, waiter.group.rules.scope, latest)
+            latest, scope = shared or redacted(response), waiter.group.rules.scope
+            size, ttl_ms = len(latest.body) + size_of(latest.headers), pause_ms + TTL_MS
+            remember(self._rate_limits, scope, (latest, now + pause_ms), size=size, ttl_ms=ttl_ms)
         if waiter.future.done() or not may_requeue(
             pause_ms, waiter.deadline_ms - now, waiter.requeues
         ):
@@ -272,9 +273,7 @@ class Dispatcher:
                 entry.batch_id = permit.id
                 # Its caller may have left so recently that it has not withdrawn yet.
                 if not entry.future.done():
-                    members.append(
-                        Member(entry, entry.request, entry.input, entry.requeues, entry.relay)
-                    )
+                    members.append(Member(entry, entry.request, entry.input, entry.requeues))
             elif member := self._remote_member(entry, group):
                 members.append(member)
         self.batches[permit.id] = BatchRunner(self, permit, group, members)

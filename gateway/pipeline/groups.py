@@ -14,6 +14,7 @@ from gateway.pipeline.request import Request
 from gateway.pipeline.target import Digest, Target
 from gateway.scheduling.adaptive.controller import Controller
 from gateway.scheduling.model import BatchGroup, Flow, FlushPolicy, Rules, Tuning
+from gateway.upstream.headers import size_of
 
 # Splitting a response blocks the loop for a millisecond or two a megabyte.
 MAX_MERGED_REPLY_BYTES = 8 * MB
@@ -112,7 +113,8 @@ class BatchGroups:
         if group is None or group.version != group.learned.version:
             learned = group.learned if group else LearnedLimits()
             group = self._make(digest, target, request.model, batcher, batchable, learned)
-            remember(self._groups, digest.key, group)
+            size = len(target.path) + size_of(target.headers)
+            remember(self._groups, digest.key, group, size=size)
         tuning = group.route.controller.tuning
         if group.tuned and group.rules.tuning is not tuning:
             # The queue forgets an idle group, and starts it again from here.

@@ -103,7 +103,7 @@ class Planner:
         batch_id = permit.id if permit else random.randbytes(8).hex()
         body = request.upload or request.raw or None
         call = Call(batch_id, target, request.model, [request], headers, body)
-        call.permit, call.relay = permit, not request.buffered
+        call.permit = permit
         try:
             result = await dispatcher.sender.send(call)
         finally:

@@ -64,8 +64,6 @@ class Member(msgspec.Struct, eq=False):
     input: BatchInput
     # The temporary 429s that it has waited out.
     requeues: int = 0
-    # Its response may be handed over before it has ended, if it has a call to itself.
-    relay: bool = False
     state: MemberState = MemberState.WAITING
     pipe: Pipe | None = None
     # Its caller's response, if that had to begin before there was anything to put in it.
@@ -233,7 +231,7 @@ class BatchRunner:
             call = self._new_call([member], [*noise, _IDENTITY], request.raw)
         else:
             call = self._new_call([member], offering_readable_encodings(request.noise), request.raw)
-        call.relay, call.shares_pause = member.relay, not member.requeues
+        call.shares_pause = not member.requeues
         return call
 
     def _merged_call(self, members: list[Member]) -> Call:

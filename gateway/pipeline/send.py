@@ -108,8 +108,9 @@ async def _read_lone(call: Call, source: UpstreamResponse, profile: Profile) -> 
 
 
 def _may_relay(call: Call) -> bool:
+    """Whether the response may be handed over before it has ended."""
     request = call.requests[0]
-    return call.relay or (isinstance(request, Request) and not request.buffered)
+    return isinstance(request, Request) and not request.buffered
 
 
 async def _read_merged(

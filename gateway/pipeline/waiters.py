@@ -51,8 +51,6 @@ class BatchWaiter(RequestWaiter, kw_only=True):
     """A request that waits to join a batch, and then for its response."""
 
     input: BatchInput
-    # Its response is a stream, or too large to be held.
-    relay: bool
     requeues: int = 0
     # The batch that has it, while it is dispatched.
     batch_id: str = ""

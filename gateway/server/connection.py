@@ -22,7 +22,8 @@ _ROUTE_BYTES = 1024
 _USUAL_HEAD_BYTES = 4096
 # A body that arrives more slowly than this falls behind, and may have to give way.
 _MIN_BODY_BYTES_PER_S = 2**14
-_WRITE_AHEAD_BYTES = 2**16
+# Unwritten output up to this size counts against the connection, and more against its request.
+WRITE_AHEAD_BYTES = 2**16
 # Estimates of the objects behind a socket, behind aiohttp's protocol, and behind a parsed header.
 SOCKET_BYTES, _HTTP_BYTES, _HEADER_BYTES = 3072, 9216, 320
 
@@ -91,7 +92,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def pause_writing(self) -> None:
         self._is_write_paused, self.since_s = True, monotonic()
-        self._owner.credit_bytes -= _WRITE_AHEAD_BYTES
+        self._owner.credit_bytes -= WRITE_AHEAD_BYTES
         if self._http:
             self._http.pause_writing()
 
@@ -279,7 +280,7 @@ class Connection(asyncio.BufferedProtocol):
         if self._http:
             # As bytes and as text, which takes two bytes a character if it is not UTF-8.
             held += _HTTP_BYTES + 3 * self._head_bytes
-        return held + SOCKET_BYTES + min(self.transport.get_write_buffer_size(), _WRITE_AHEAD_BYTES)
+        return held + SOCKET_BYTES + min(self.transport.get_write_buffer_size(), WRITE_AHEAD_BYTES)
 
     def shrink(self) -> None:
         """For an idle connection: forgets its last request, which aiohttp would keep."""

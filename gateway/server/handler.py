@@ -18,6 +18,7 @@ from gateway.pipeline.response import Mode, Response
 from gateway.pipeline.submit import Pipeline
 from gateway.server import respond, websocket
 from gateway.server.bodies import Body, is_upload
+from gateway.server.connection import WRITE_AHEAD_BYTES
 from gateway.server.heads import Heads, checked_name
 from gateway.server.sessions import Position, Sessions
 from gateway.telemetry.recorder import Recorder
@@ -27,8 +28,6 @@ from gateway.telemetry.traces import RequestSpan
 log = structlog.get_logger()
 
 _SANE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
-# A response up to this size is left to aiohttp to write, uncounted.
-_UNCOUNTED_BYTES = 2**13
 _NO_RESPONSE = Response(CLIENT_CLOSED)
 
 
@@ -103,7 +102,7 @@ class Handler:
             if (
                 outcome.stream
                 or exchange.position
-                or len(outcome.body) > _UNCOUNTED_BYTES
+                or len(outcome.body) > WRITE_AHEAD_BYTES
                 or (transport and transport.get_write_buffer_size())
             ):
                 return await self._respond_here(exchange, outcome)

@@ -92,7 +92,7 @@ class Heads:
                 return head, []
             head = self._read(http.method, path, keyed, is_upgrade=is_upgrade)
             if len(path) + sum(len(n) + len(value) for n, value in keyed) < _MAX_REMEMBERED_CHARS:
-                remember(self._known, signature, head)
+                remember(self._known, signature, head, size=4 * _MAX_REMEMBERED_CHARS)
         return head, noise
 
     def _preflight(self, http: web.BaseRequest, path: str) -> RequestHead | None:

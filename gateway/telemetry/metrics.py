@@ -11,7 +11,7 @@ from gateway.telemetry.series import Label, Table, counter, gauge, histogram
 PRIORITIES = ("high", "normal", "low")
 _FALLBACKS = (
     *("content_error", "server_error", "unusable_reply", "option_refused"),
-    *("resubmitted", "other_upstream"),
+    *("timeout", "resubmitted", "other_upstream"),
 )
 
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)

@@ -158,6 +158,7 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
             request_class=_BareRequest,
             auto_decompress=False,
+            read_bufsize=2**16,
             proxy=self._proxy,
             middlewares=middlewares,
             max_line_size=MAX_HEADER_BYTES,

@@ -83,3 +83,7 @@ def portable(headers: Iterable[Header]) -> list[Header]:
         (str(name), value if value.isascii() else value.encode(errors="ignore").decode())
         for name, value in headers
     ]
+
+
+def size_of(headers: Iterable[Header]) -> int:
+    return sum(len(name) + len(value) for name, value in headers)

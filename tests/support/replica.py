@@ -50,10 +50,10 @@ class Got:
     @property
     def text(self):
         assert self.status == 200, self.raw
-        if not self.raw.startswith(b"data:"):
+        if not self.raw.startswith((b"data:", b":")):
             choice = self.json["choices"][0]
             return choice["message"]["content"] if "message" in choice else choice["text"]
-        *events, last = [line[6:] for line in self.raw.splitlines() if line]
+        *events, last = [line[6:] for line in self.raw.splitlines() if line[:5] == b"data:"]
         assert last == b"[DONE]"
         choices = [choice for event in events for choice in json.loads(event)["choices"]]
         return "".join(c.get("text") or c.get("delta", {}).get("content") or "" for c in choices)
