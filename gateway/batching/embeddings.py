@@ -43,7 +43,7 @@ class Embeddings(ListBatcher):
         rows = raw_json.in_index_order(
             raw_json.decode(raw_json.OBJECTS, fields.pop("data", None)), count
         )
-        raw_json.refuse_broken([bytes(row.get("embedding", b"null")) for row in rows])
+        raw_json.refuse_broken(bytes(row.get("embedding", b"null")) for row in rows)
         head, counts = raw_json.take_head(fields, count, "usage")
         return ListResponse(head, list(map(raw_json.members, rows)), counts)
 

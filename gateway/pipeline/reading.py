@@ -1,7 +1,5 @@
 """Reading an upstream's response into memory, as far as the budget has room for it."""
 
-import io
-
 from gateway.pipeline.budget import FINISHING, OPTIONAL, REQUEST, RESPONSE, Claim
 from gateway.pipeline.call import Call
 from gateway.pipeline.request import Request
@@ -30,12 +28,12 @@ async def read_body(
     call: Call, source: UpstreamResponse, max_bytes: int, wait_ms: float
 ) -> tuple[bytes, bool, Claim | None]:
     """What was read, whether that is all, and its claim. With no wait it takes only spare room."""
-    announced, buffer = announced_bytes(source), io.BytesIO()
+    announced, chunks, size = announced_bytes(source), list[bytes](), 0
     if announced > max_bytes:
         return b"", False, None
     claim, room = None, SMALL_RESPONSE_BYTES
     try:
-        while (size := buffer.tell()) <= max_bytes:
+        while size <= max_bytes:
             if max(size, announced) > room:
                 more = (announced if size <= announced else size + _STEP_BYTES) - room
                 claim = claim or claim_for(call)
@@ -45,9 +43,10 @@ async def read_body(
             if not (chunk := await source.read()):
                 if claim:
                     claim.resize(size)
-                return buffer.getvalue(), True, claim
-            buffer.write(chunk)
-        return buffer.getvalue(), False, claim
+                return b"".join(chunks), True, claim
+            chunks.append(chunk)
+            size += len(chunk)
+        return b"".join(chunks), False, claim
     finally:
         if claim and claim.budget.finishing is claim:
             claim.budget.finishing = None
