@@ -24,7 +24,7 @@ from tokenizers import Tokenizer
 from loadtest.client import HOST
 from loadtest.simulated.replies import error_body
 
-MAX_ITEMS = 256
+MAX_ITEMS = 2048
 MAX_TOKENS_PER_ITEM = 256
 
 

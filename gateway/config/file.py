@@ -1,6 +1,7 @@
 """Tenants and upstreams: the TOML file and the settings, checked and put together."""
 
 import hashlib
+import math
 import re
 import tomllib
 from collections.abc import Mapping
@@ -40,6 +41,7 @@ class Tenant:
     tpm: int | None = None
     max_in_flight: int | None = None
     max_queued: int | None = None
+    latency_ms: float | None = None
     isolate: bool = False
     composite: str | None = None
     upstreams: tuple[str, ...] | None = None
@@ -89,6 +91,11 @@ class Config:
     def has_keys(self) -> bool:
         return any(tenant.key_sha256 for tenant in self.tenants.values())
 
+    def tightest_latency_ms(self, upstream: str) -> float:
+        """Among the tenants that may use this upstream. Infinite if none has a target."""
+        users = (t for t in self.tenants.values() if t.upstreams is None or upstream in t.upstreams)
+        return min((tenant.latency_ms or math.inf for tenant in users), default=math.inf)
+
     @property
     def variables(self) -> set[str]:
         """The environment variables that the file names."""
@@ -121,6 +128,7 @@ _TENANT_KEYS: _Keys = {
     "tpm": (whole(1), int),
     "max_in_flight": (whole(1), int),
     "max_queued": (whole(1), int),
+    "latency_ms": (number(1), float),
     "isolate": (values.BOOLEAN, bool),
     "composite": (COMPOSITE_MODES, str),
     "upstreams": (_NAME, tuple),

@@ -106,6 +106,9 @@ class Settings:
         whole(1), None, "Upstream calls at once, streams included, over all replicas."
     )
     reserved_high: int = _setting(whole(0), "0", "How many of those only high priority may use.")
+    high_latency_ms: float = _setting(
+        number(1), "500", "The latency target of high priority requests."
+    )
     upstream_rpm: float | None = _setting(
         number(0.01), None, "Upstream calls a minute, over all replicas."
     )

@@ -46,6 +46,8 @@ log = structlog.get_logger()
 # Larger requests stay out of Redis, and merge only within their replica.
 MAX_PAYLOAD_BYTES = 2**16
 _SPARE_MS = 20
+# A request waits for others to join its batch for this share of its latency target at most.
+_WAIT_SHARE = 0.25
 _MIN_BACKOFF_MS = 50
 # A request that the scheduler lost gets this much more time, but only the first few times.
 _GRACE_MS, _MAX_GRACES = 10_000, 3
@@ -120,6 +122,9 @@ class Dispatcher:
             timeout_ms < max(self.upstream.max_wait_ms, group.rules.tuning.wait_ms) + _SPARE_MS
         )
         waiter.urgent = is_hurried or not request.head.tenant.priority
+        if (target_ms := request.head.tenant.latency_ms) and not waiter.urgent:
+            waiter.head_start_ms = max(0, group.rules.tuning.wait_ms - _WAIT_SHARE * target_ms)
+            waiter.arrived_ms -= waiter.head_start_ms
         return cast("Awaitable[Response]", self._wait(waiter))
 
     def is_limited(self, request: Request) -> bool:
@@ -221,7 +226,7 @@ class Dispatcher:
 
     def _respond(self, waiter: BatchWaiter, response: Response, pause_ms: float | None) -> None:
         now = now_ms()
-        response.queue_ms = max(0, now - waiter.arrived_ms - response.call_ms)
+        response.queue_ms = max(0, now - waiter.queued_ms - response.call_ms)
         if pause_ms is not None and self._requeue(waiter, response, pause_ms, now):
             return
         if response.status >= 400 and isinstance(waiter.group, MergeableGroup):
@@ -299,13 +304,13 @@ class Dispatcher:
             response = Response.of(_quota_error(quota_wait))
         else:
             self.recorder.timed_out(waiter.flow.priority)
-            was_paused = isinstance(waiter, BatchWaiter) and paused_until_ms > waiter.arrived_ms
+            was_paused = isinstance(waiter, BatchWaiter) and paused_until_ms > waiter.queued_ms
             response = (
                 copy(error)
                 if error and was_paused
                 else Response.of(GatewayError(Code.queue_timeout))
             )
-        response.queue_ms = now_ms() - waiter.arrived_ms
+        response.queue_ms = now_ms() - waiter.queued_ms
         self._finish(waiter, response)
 
     def answered(self, entry: Entry, response: Any) -> None:

@@ -1,6 +1,7 @@
 """Batch groups: which requests may share a call, and the rules under which they are scheduled."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field, replace
 
 from gateway.batching.base import Batcher, BatchInput
@@ -12,6 +13,7 @@ from gateway.pipeline.isolation import Quarantine
 from gateway.pipeline.learned_limits import NO_LIMIT, LearnedLimits, SizeLimit
 from gateway.pipeline.request import Request
 from gateway.pipeline.target import Digest, Target
+from gateway.scheduling.adaptive.call_time import CallTime
 from gateway.scheduling.adaptive.controller import Controller
 from gateway.scheduling.model import BatchGroup, Flow, FlushPolicy, Rules, Tuning
 from gateway.upstream.headers import size_of
@@ -30,6 +32,12 @@ class RouteState:
     controller: Controller
     # A merged stream has shown that the upstream numbers its choices.
     numbers_choices: bool = False
+    call_time: CallTime = field(default_factory=CallTime)
+    # What a request limit, configured or learned, put before its latest call.
+    call_ms: float = 0
+    # The tightest latency target among its recent requests, and when the last of those is due.
+    target_ms: float = 0
+    due_ms: float = -math.inf
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -71,6 +79,13 @@ def oversized_group(group: MergeableGroup) -> MergeableGroup:
     """For requests too large to share a call, which would otherwise hold up those behind them."""
     rules = _one_at_a_time(group.rules.scope, group.rules.base_tokens)
     return replace(group, key=_derived_key(f"oversized {group.key}"), rules=rules, tuned=False)
+
+
+def capped_group(group: MergeableGroup, max_tokens: float) -> MergeableGroup:
+    """The same group, with batches of no more than this."""
+    if max_tokens >= group.rules.max_tokens:
+        return group
+    return replace(group, rules=group.rules._replace(max_tokens=int(max_tokens)))
 
 
 class BatchGroups:

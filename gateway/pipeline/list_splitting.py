@@ -1,7 +1,6 @@
 """Answering a list request from parts: items that are cached, and calls that each take a piece."""
 
 import asyncio
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,13 +10,16 @@ from msgspec.structs import replace
 from gateway.batching.base import BatchInput, SplitError
 from gateway.batching.lists import ListBatcher, ListResponse
 from gateway.batching.usage import zero_usage
+from gateway.clock import now_ms
 from gateway.config.profiles import Profile
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.budget import NO_ROOM, OPTIONAL, REQUEST, RESPONSE
 from gateway.pipeline.cache import Cache, entry_name
 from gateway.pipeline.dispatcher import Dispatcher
-from gateway.pipeline.groups import MergeableGroup
+from gateway.pipeline.groups import MAX_MERGED_REPLY_BYTES, MergeableGroup, oversized_group
+from gateway.pipeline.latency_targets import LatencyTargets
 from gateway.pipeline.list_assembly import Assembly
+from gateway.pipeline.pieces import Pieces, is_worth_cutting
 from gateway.pipeline.reading import SMALL_RESPONSE_BYTES
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import MAX_HELD_BYTES, Reason, Response
@@ -49,7 +51,14 @@ def is_over_cap(
 
 
 class ListRequest:
-    def __init__(self, dispatcher: Dispatcher, group: MergeableGroup, batcher: ListBatcher) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        targets: LatencyTargets,
+        group: MergeableGroup,
+        batcher: ListBatcher,
+    ) -> None:
+        self._targets = targets
         self._dispatcher, self._group, self._batcher = dispatcher, group, batcher
         # Only its first part counts as a request against its tenant's quota.
         self._rpm_charged = False
@@ -120,14 +129,31 @@ class ListRequest:
         return response
 
     async def _fetch(self, request: Request, batchable: BatchInput) -> _Fetched:
-        profile = self._dispatcher.sender.endpoint.profile
-        if is_over_cap(profile, self._group, batchable, len(request.body)):
-            return await self._fetch_in_pieces(request, batchable)
-        return await self._fetch_whole(request, batchable)
+        profile, group = self._dispatcher.sender.endpoint.profile, self._group
+        if self._targets.may_cut(group, batchable, now_ms()):
+            await self._targets.known()
 
-    async def _fetch_whole(self, request: Request, batchable: BatchInput) -> _Fetched:
+        def wanted_tokens() -> float:
+            return self._targets.piece_tokens(group, batchable, now_ms())
+
+        items = len(batchable.items)
+        if is_over_cap(profile, group, batchable, len(request.body)):
+            max_items, max_tokens = group.rules.max_items, group.rules.max_tokens
+        elif is_worth_cutting(items, batchable.tokens, wanted_tokens()):
+            row_bytes = group.learned.row_bytes or batchable.reply_bytes // items
+            max_items = max(1, MAX_MERGED_REPLY_BYTES // max(1, row_bytes))
+            max_tokens = batchable.tokens
+        else:
+            return await self._fetch_whole(request, batchable)
+        pieces = Pieces(batchable.sizes, max_items, max_tokens, wanted_tokens)
+        return await self._fetch_in_pieces(request, batchable, pieces)
+
+    async def _fetch_whole(
+        self, request: Request, batchable: BatchInput, *, alone: bool = False
+    ) -> _Fetched:
         request.rpm_charged, self._rpm_charged = self._rpm_charged, True
-        response = await self._dispatcher.batch(request, self._group, batchable)
+        group = oversized_group(self._group) if alone else self._group
+        response = await self._dispatcher.batch(request, group, batchable)
         if response.status != 200 or not request.buffered:
             return response, None
         try:
@@ -135,22 +161,15 @@ class ListRequest:
         except SplitError:
             return response, None
 
-    def _ranges(self, sizes: Sequence[int]) -> list[range]:
-        rules, ranges, start, tokens = self._group.rules, [], 0, 0
-        for at, size in enumerate(sizes):
-            if at > start and (at - start == rules.max_items or tokens + size > rules.max_tokens):
-                ranges.append(range(start, at))
-                start, tokens = at, 0
-            tokens += size
-        return [*ranges, range(start, len(sizes))]
-
-    async def _fetch_in_pieces(self, request: Request, batchable: BatchInput) -> _Fetched:
+    async def _fetch_in_pieces(
+        self, request: Request, batchable: BatchInput, pieces: Pieces
+    ) -> _Fetched:
         """The first piece that fails answers for the whole, while the rest can be held."""
-        ranges, responses = deque(self._ranges(batchable.sizes)), []
+        responses = []
         claim = request.claim.another() if request.claim else None
         assembly = Assembly(self._batcher, claim)
-        while ranges:
-            for response, listed in await self._fetch_next(request, batchable, ranges):
+        while pieces:
+            for response, listed in await self._fetch_next(request, batchable, pieces):
                 if response.status != 200:
                     return response, None
                 if listed is None:
@@ -158,21 +177,21 @@ class ListRequest:
                 assembly.add(listed, len(response.body))
                 response.body = b""
                 responses.append(response)
-            if claim and not request.buffered and ranges:
+            if claim and not request.buffered and pieces:
                 # It must not wait for room while it holds rows that it could write.
                 is_large = claim.size > _MAX_JOINED_BYTES
-                needed = self._expected_bytes(batchable, ranges[0])
+                needed = self._expected_bytes(batchable, pieces.peek())
                 if not claim.fits(needed, OPTIONAL if is_large else RESPONSE):
                     break
         response, whole = responses[0], None
         response.reason, response.headers = Reason.CUT, for_rebuilt_body(response.headers)
-        if ranges:
+        if pieces:
             counted = self._batcher.counted_headers
             response.headers = [each for each in response.headers if each[0].lower() not in counted]
-            assembly.fetch_more = partial(self._fetch_more, request, batchable, ranges)
+            assembly.fetch_more = partial(self._fetch_more, request, batchable, pieces)
         else:
             response.headers = [self._summed(header, responses) for header in response.headers]
-        if ranges or (claim and claim.size > _MAX_JOINED_BYTES and not request.buffered):
+        if pieces or (claim and claim.size > _MAX_JOINED_BYTES and not request.buffered):
             response.stream = assembly
         else:
             whole = assembly.whole()
@@ -185,26 +204,31 @@ class ListRequest:
         return min(len(places) * (self._group.learned.row_bytes or guess), MAX_HELD_BYTES)
 
     async def _fetch_next(
-        self, request: Request, batchable: BatchInput, ranges: deque[range]
+        self, request: Request, batchable: BatchInput, pieces: Pieces
     ) -> list[_Fetched]:
-        """Takes one piece from `ranges`, and more if there is room. Raises GatewayError."""
-        at_once = min(_PIECES_AT_ONCE, request.head.tenant.max_queued)
+        """Takes one piece from `pieces`, and more if there is room. Raises GatewayError."""
+        # Urgent requests get in between pieces that go alone, and one after another.
+        alone = pieces.is_for_target
+        at_once = 1 if alone else min(_PIECES_AT_ONCE, request.head.tenant.max_queued)
         # The other pieces skip the tenant's `rpm`, so they must not go before the first has.
         at_once = 1 if request.flow.request_ms and not self._rpm_charged else at_once
-        now, room = [ranges.popleft()], request.claim.another() if request.claim else None
+        now, room = [pieces.take()], request.claim.another() if request.claim else None
         try:
             if room:
                 share = int(REQUEST.tenant * room.budget.max_bytes)
                 needed = min(self._expected_bytes(batchable, now[0]), share)
                 if not await room.wait(needed, RESPONSE, request.queue_timeout_ms):
                     raise GatewayError(Code.queue_full, NO_ROOM)
-            while ranges and len(now) < at_once:
-                if room and not room.take(self._expected_bytes(batchable, ranges[0]), REQUEST):
+            while pieces and len(now) < at_once:
+                if room and not room.take(self._expected_bytes(batchable, pieces.peek()), REQUEST):
                     break
-                now.append(ranges.popleft())
-            pieces = [self._fetch_whole(*self._piece(request, batchable, each)) for each in now]
+                now.append(pieces.take())
+            calls = [
+                self._fetch_whole(*self._piece(request, batchable, each), alone=alone)
+                for each in now
+            ]
             fetched = []
-            for outcome in await asyncio.gather(*pieces, return_exceptions=True):
+            for outcome in await asyncio.gather(*calls, return_exceptions=True):
                 if isinstance(outcome, BaseException):
                     raise outcome
                 fetched.append(outcome)
@@ -214,11 +238,11 @@ class ListRequest:
                 room.release()
 
     async def _fetch_more(
-        self, request: Request, batchable: BatchInput, ranges: deque[range], assembly: Assembly
+        self, request: Request, batchable: BatchInput, pieces: Pieces, assembly: Assembly
     ) -> None:
         """For a response that has begun, which a failure can only break off."""
         for response, listed in (
-            await self._fetch_next(request, batchable, ranges) if ranges else ()
+            await self._fetch_next(request, batchable, pieces) if pieces else ()
         ):
             if listed is None:
                 raise response.error or GatewayError(Code.upstream_error)

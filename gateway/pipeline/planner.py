@@ -19,7 +19,8 @@ from gateway.pipeline.cache import Cache, entry_name
 from gateway.pipeline.call import Call
 from gateway.pipeline.diagnostics import Diagnostics
 from gateway.pipeline.dispatcher import Dispatcher
-from gateway.pipeline.groups import BatchGroups
+from gateway.pipeline.groups import BatchGroups, capped_group
+from gateway.pipeline.latency_targets import LatencyTargets
 from gateway.pipeline.list_splitting import ListRequest, is_over_cap
 from gateway.pipeline.parsing import SMALL_BODY_BYTES
 from gateway.pipeline.request import Request
@@ -47,6 +48,7 @@ class Planner:
         self.upstream, self.profile = upstream, upstream.profile
         self.dispatcher = Dispatcher(upstream, settings, admission, recorder)
         self.groups = BatchGroups(upstream, settings, diagnostics)
+        self.targets = LatencyTargets(settings.high_latency_ms, self.dispatcher.redis)
         self.cache: Cache | None = None
         if settings.cache_ttl_s:
             max_bytes = int(settings.cache_mb * MB)
@@ -63,8 +65,10 @@ class Planner:
             self.open_requests or self.dispatcher.batches or self.dispatcher.sender.in_flight
         )
 
-    def reconfigure(self, upstream: Upstream) -> None:
+    def reconfigure(self, upstream: Upstream, tightest_latency_ms: float) -> None:
         """For a change that leaves its URL and kind as they are."""
+        self.targets.slots = upstream.max_in_flight or 0
+        self.targets.configured_ms = tightest_latency_ms
         if upstream != self.upstream:
             self.upstream = upstream
             self.groups = BatchGroups(upstream, self._settings, self._diagnostics)
@@ -73,6 +77,8 @@ class Planner:
     def answer(self, request: Request, target: Target) -> Awaitable[Response]:
         """Raises GatewayError. Methods that only choose are not coroutines, which saves frames."""
         api, fields = target.api, request.fields
+        if not request.head.tenant.priority and api.runs_model:
+            self.targets.saw_high(now_ms())
         if request.head.batching.direct:
             return self.pass_through(request, target, Reason.ASKED)
         if fields is None or not (api.native or api.composite):
@@ -162,12 +168,19 @@ class Planner:
     def _queue(
         self, request: Request, target: Target, batcher: Batcher, batchable: BatchInput
     ) -> Awaitable[Response]:
-        group = self.groups.find(request, target, batcher, batchable, now_ms())
+        now, targets, tenant = now_ms(), self.targets, request.head.tenant
+        group = self.groups.find(request, target, batcher, batchable, now)
         if group is None:
             return self.pass_through(request, target, Reason.UNBATCHABLE)
-        is_long = is_over_cap(self.profile, group, batchable, len(request.body))
+        may_cut = False
+        # How long a stream or a long answer takes cannot be told from its request.
+        has_targets = targets.slots or tenant.latency_ms or now <= group.route.due_ms
+        if has_targets and batchable.short and not batchable.stream:
+            may_cut = targets.may_cut(group, batchable, now)
+            group = capped_group(group, targets.batch_tokens(tenant, group, now))
+        is_long = may_cut or is_over_cap(self.profile, group, batchable, len(request.body))
         if (self.cache or is_long) and isinstance(batcher, ListBatcher):
-            listed = ListRequest(self.dispatcher, group, batcher)
+            listed = ListRequest(self.dispatcher, targets, group, batcher)
             return listed.answer(request, batchable, self.cache)
         if request.ordered and batchable.reply_bytes > _MAX_ORDERED_BYTES and not batchable.stream:
             return self.pass_through(request, target, Reason.UNBATCHABLE)

@@ -205,7 +205,12 @@ class BatchRunner:
         tuned = group.tuned and permit is self.permit
         call = self._lone_call(members[0]) if len(members) == 1 else self._merged_call(members)
         call.permit, call.controller = permit, group.route.controller if tuned else None
+        began_ms = now_ms()
         result = await self._owner.sender.send(call)
+        if result.accepted and not self._history.streams:
+            tokens = sum(each.tokens for each in call.inputs)
+            group.route.call_time.observe(tokens, now_ms() - began_ms)
+            group.route.call_ms = permit.call_ms
         self._sample = self._sample or call.sample
         self._check_rate_limit(members, permit, result)
         self._learn(members, call, result, minimal=minimal)

@@ -1,7 +1,8 @@
 """The pipeline's one way in: `submit` takes a request and returns its response."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from functools import partial
 
 from gateway.batching.base import parse_body
 from gateway.bounded import forget_expired
@@ -13,6 +14,7 @@ from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.budget import OWN_STALL_MS, Budget, budget_bytes
 from gateway.pipeline.diagnostics import Diagnostics
 from gateway.pipeline.keep_warm import keep_warm
+from gateway.pipeline.latency_results import judged
 from gateway.pipeline.parsing import TINY_BODY_BYTES, parse
 from gateway.pipeline.planner import Planner
 from gateway.pipeline.request import Request
@@ -43,8 +45,15 @@ class Pipeline:
         self._retired: list[Planner] = []
         self._keep_warm: dict[Planner, asyncio.Task[None]] = {}
 
-    async def submit(self, request: Request) -> Response:
+    def submit(self, request: Request) -> Coroutine[None, None, Response]:
         """The response may be an error. If it has a stream, the caller must close that."""
+        tenant = request.head.tenant
+        if tenant.latency_ms and request.head.route.api.runs_model:
+            report = partial(self._recorder.judged, tenant.name)
+            return judged(self._submit(request), tenant.latency_ms, report)
+        return self._submit(request)
+
+    async def _submit(self, request: Request) -> Response:
         try:
             if len(request.body) > TINY_BODY_BYTES:
                 await parse(request, needs_model=bool(self.router.patterns))
@@ -135,7 +144,7 @@ class Pipeline:
             if task := self._keep_warm.pop(planner, None):
                 task.cancel()
         for name, planner in planners.items():
-            planner.reconfigure(config.upstreams[name])
+            planner.reconfigure(config.upstreams[name], config.tightest_latency_ms(name))
             if name != DEFAULT and planner in new:
                 self._keep_warm[planner] = asyncio.create_task(keep_warm(planner, self._settings))
         self.planners, self.router = planners, Router(config)

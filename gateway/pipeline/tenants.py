@@ -20,6 +20,8 @@ class TenantPolicy:
     isolate: bool = False
     # The upstreams that it may use; None for all.
     upstreams: tuple[str, ...] | None = None
+    # Its latency target; 0 for none.
+    latency_ms: float = 0
 
 
 def fleet_key(settings: Settings) -> bytes:
@@ -44,6 +46,7 @@ def tenant_policy(
     flow_id = f"{priority:d}{keyed_digest(fleet_key(settings), name)}"
     quotas = spacing_ms(entry.rpm, margin=1), spacing_ms(entry.tpm, margin=1)
     ceiling_ms = settings.queue_timeout_ms
+    high_ms = settings.high_latency_ms if priority is Priority.HIGH else None
     return TenantPolicy(
         name,
         priority,
@@ -52,4 +55,5 @@ def tenant_policy(
         entry.max_queued or settings.max_queued_per_tenant,
         entry.isolate,
         entry.upstreams,
+        min(filter(None, (entry.latency_ms, high_ms)), default=0),
     )

@@ -31,6 +31,12 @@ class Waiter(Entry, kw_only=True):
     state: State = State.DISPATCHED
     # How often the scheduler has lost it.
     losses: int = 0
+    # How much earlier than the truth `arrived_ms` is, so that its batch is flushed sooner.
+    head_start_ms: float = 0
+
+    @property
+    def queued_ms(self) -> float:
+        return self.arrived_ms + self.head_start_ms
 
     def finish(self, outcome: Permit | Response) -> bool:
         """A wait ends once. False if it already has, as when the caller has left."""

@@ -96,6 +96,11 @@ class Metrics:
             "Waits for a tenant's own quota that ran out.",
             *(self.upstream, tenant, Label("quota")),
         )
+        self.latency_targets = counter(
+            "batchgate.latency_target",
+            "Requests that met their latency target, and those that missed it.",
+            *(tenant, Label("result")),
+        )
         self.cache_lookups = counter(
             "batchgate.cache.lookups", "Items looked up in the cache.", Label("result")
         )

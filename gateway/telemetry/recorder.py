@@ -153,6 +153,9 @@ class Recorder:
     def over_quota(self, upstream: str, tenant: str, quota: str) -> None:
         self.metrics.quota_timeouts[upstream, tenant, quota].value += 1
 
+    def judged(self, tenant: str, is_met: bool) -> None:
+        self.metrics.latency_targets[tenant, "met" if is_met else "missed"].value += 1
+
     def looked_up(self, hits: int, misses: int, tokens_saved: int) -> None:
         """For one request's items."""
         metrics = self.metrics

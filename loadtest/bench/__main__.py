@@ -7,7 +7,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
 
-from loadtest.bench import adaptive, composite, limited, model, overhead, peers, report, scale
+from loadtest.bench import (
+    adaptive,
+    composite,
+    limited,
+    model,
+    overhead,
+    peers,
+    reindex,
+    report,
+    scale,
+)
 from loadtest.bench.row import Result, RunLength
 from loadtest.command import Figure, run, show
 from loadtest.load import RunError
@@ -28,6 +38,7 @@ ROWS: dict[str, Callable[[Rig, RunLength], Awaitable[Result]]] = {
     "model-fleet": model.fleet,
     "batch-size": model.batch_size,
     "grouping": model.grouping,
+    "reindex": reindex.reindex,
     "composite-long": composite.long_answers,
     "composite-short": composite.short_answers,
     "composite-garbled": composite.garbled,
