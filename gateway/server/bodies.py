@@ -29,6 +29,7 @@ from gateway.pipeline.budget import (
 from gateway.pipeline.request import Request
 from gateway.pipeline.streams import SOCKET_BYTES
 from gateway.pipeline.submit import Pipeline
+from gateway.server.connection import connection_of
 from gateway.upstream.encodings import MAX_LAYERS, decode_in_steps
 
 _CLIENT_SILENCE_S = 60
@@ -99,8 +100,13 @@ class Body:
         announced, buffer = self._http.content_length or 0, io.BytesIO()
         self._check(announced)
         await self.admit(announced)
-        async for chunk in self._chunks():
-            await self._append(buffer, chunk, 0)
+        connection = connection_of(self._http)
+        connection.is_body_counted = announced > 0
+        try:
+            async for chunk in self._chunks():
+                await self._append(buffer, chunk, 0)
+        finally:
+            connection.is_body_counted = False
         return buffer.getvalue()
 
     async def _decode(self, raw: bytes, encoding: str) -> bytes | None:

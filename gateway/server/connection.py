@@ -59,7 +59,8 @@ class Connection(asyncio.BufferedProtocol):
     __slots__ = (
         *("_buffer", "_checked_bytes", "_chunked", "_head_bytes", "_http", "_is_answering"),
         *("_is_last", "_is_new", "_is_paused", "_is_refused", "_is_write_paused", "_left_bytes"),
-        *("_is_upgraded", "_owner", "_start", "_timer", "request", "since_s", "transport"),
+        *("_is_upgraded", "_owner", "_start", "_timer"),
+        *("is_body_counted", "refusal", "request", "since_s", "transport"),
     )
 
     def __init__(self, owner: Owner) -> None:
@@ -67,6 +68,10 @@ class Connection(asyncio.BufferedProtocol):
         # Made for the first whole head, so that an unfinished one costs little.
         self._http: _Http | None = None
         self.request: web.BaseRequest | None = None
+        # The memory budget counts its request, with the part of the body that has yet to be read.
+        self.is_body_counted = False
+        # The error that it has answered with itself, in place of the handler.
+        self.refusal: GatewayError | None = None
         # What aiohttp has not been given: an unfinished head, or pipelined requests.
         self._buffer = bytearray()
         self._chunked: ChunkedBody | None = None
@@ -271,6 +276,8 @@ class Connection(asyncio.BufferedProtocol):
         request = self.request
         # Buffers that grow side by side leave about as much again in gaps.
         held = 2 * self._buffer.__sizeof__() if self._buffer else 0
+        if self.is_body_counted and not held:
+            return 0
         if request:
             # aiohttp has no public figure for the part of a body that nobody has read.
             held += getattr(request.content, "_size", 0)
@@ -309,6 +316,7 @@ class Connection(asyncio.BufferedProtocol):
         self._buffer = bytearray()
         self._is_answering = False
         if can_answer and not transport.is_closing():
+            self.refusal = error.with_traceback(None)
             transport.write(framing.error_response(error, self._start))
             transport.write_eof()
             transport.resume_reading()
@@ -316,6 +324,10 @@ class Connection(asyncio.BufferedProtocol):
         else:
             transport.abort()
         self._owner.refused(self, reason)
+
+
+def connection_of(http: web.BaseRequest) -> Connection:
+    return cast(_Http, http.protocol).connection
 
 
 class _Http(web.RequestHandler):

@@ -1,5 +1,6 @@
 """The proxy's one handler: identify, read, submit, respond, record."""
 
+import asyncio
 import os
 import re
 from functools import partial
@@ -18,7 +19,7 @@ from gateway.pipeline.response import Mode, Response
 from gateway.pipeline.submit import Pipeline
 from gateway.server import respond, websocket
 from gateway.server.bodies import Body, is_upload
-from gateway.server.connection import WRITE_AHEAD_BYTES
+from gateway.server.connection import WRITE_AHEAD_BYTES, connection_of
 from gateway.server.heads import Heads, checked_name
 from gateway.server.sessions import Position, Sessions
 from gateway.telemetry.recorder import Recorder
@@ -107,6 +108,10 @@ class Handler:
             ):
                 return await self._respond_here(exchange, outcome)
             return self._prepare(exchange, outcome)
+        except asyncio.CancelledError:
+            if exchange.response is _NO_RESPONSE and (refusal := connection_of(http).refusal):
+                exchange.response = Response.of(refusal)
+            raise
         finally:
             exchange.close()
             self.open -= 1

@@ -25,6 +25,7 @@ from gateway.upstream.headers import (
     PAYER_HEADERS,
     Header,
     named_in_connection,
+    size_of,
 )
 
 # Headers that differ from request to request without changing the answer.
@@ -42,6 +43,8 @@ _NEVER_NOISE = PAYER_HEADERS | {"content-type", "origin", *_METHOD_OVERRIDES}
 _PREFLIGHT_HEADERS = ("Origin", "Access-Control-Request-Method", "Access-Control-Request-Headers")
 _MAX_NAME_CHARS = 256
 _MAX_REMEMBERED_CHARS = 4096
+# Estimates of the objects behind a remembered head, and behind each of its headers.
+_HEAD_BYTES, _HEADER_BYTES = 1024, 256
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _UNLISTED = Tenant()
 
@@ -91,8 +94,9 @@ class Heads:
             ):
                 return head, []
             head = self._read(http.method, path, keyed, is_upgrade=is_upgrade)
-            if len(path) + sum(len(n) + len(value) for n, value in keyed) < _MAX_REMEMBERED_CHARS:
-                remember(self._known, signature, head, size=4 * _MAX_REMEMBERED_CHARS)
+            if (chars := len(path) + size_of(keyed)) < _MAX_REMEMBERED_CHARS:
+                size = _HEAD_BYTES + 4 * chars + _HEADER_BYTES * len(keyed)
+                remember(self._known, signature, head, size=size)
         return head, noise
 
     def _preflight(self, http: web.BaseRequest, path: str) -> RequestHead | None:

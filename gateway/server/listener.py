@@ -1,7 +1,6 @@
 """A listening port, which keeps its connections within their share of descriptors and memory."""
 
 import asyncio
-import resource
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -14,6 +13,7 @@ from gateway.errors import Code, GatewayError
 from gateway.server.connection import SOCKET_BYTES, Connection, Phase
 from gateway.server.framing import MAX_HEAD_BYTES
 from gateway.telemetry.metrics import Metrics
+from gateway.upstream.client import descriptor_limit
 
 _BACKLOG = 4096
 _REVIEW_S = 5
@@ -32,19 +32,13 @@ _REASONS = (
 )
 
 
-def _descriptor_limit() -> int:
-    """Read each time, because it can be changed from outside."""
-    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 2**20 if soft == resource.RLIM_INFINITY else soft
-
-
 def admin_cap() -> int:
-    return max(2, min(64, _descriptor_limit() // 16))
+    return max(2, min(64, descriptor_limit() // 16))
 
 
 def proxy_cap(queued: Callable[[], int]) -> int:
     """Each connection leaves a descriptor for its upstream call, but a long queue shares some."""
-    limit = _descriptor_limit()
+    limit = descriptor_limit()
     # An eighth is for the admin port, and for connections that are being refused.
     share = limit - limit // 8 - _OWN_DESCRIPTORS
     if share <= 2 * _QUEUE_DESCRIPTORS:

@@ -1,6 +1,9 @@
 """The HTTP client for one endpoint. It adds nothing, decodes nothing and remembers nothing."""
 
 import asyncio
+import errno
+import resource
+import socket
 import ssl
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -32,7 +35,26 @@ _DROPS = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionErro
 Body = bytes | AsyncIterator[bytes] | None
 
 
+def descriptor_limit() -> int:
+    """Read each time, because it can be changed from outside."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 2**20 if soft == resource.RLIM_INFINITY else soft
+
+
+def _open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Leaves the last descriptors for probes, and for connections that are being refused."""
+    opened, limit = keep_alive_socket(address), descriptor_limit()
+    # A new descriptor is always the lowest that is free.
+    if opened.fileno() >= limit - limit // 32:
+        opened.close()
+        raise OSError(errno.EMFILE, "Too many open files")
+    return opened
+
+
 def _failure(error: BaseException) -> GatewayError:
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        message = f"The gateway is at its limit of {descriptor_limit()} open files."
+        return GatewayError(Code.queue_full, message)
     silent = isinstance(error, TimeoutError) and not isinstance(
         error, aiohttp.ConnectionTimeoutError
     )
@@ -151,7 +173,7 @@ class Client:
             connector=aiohttp.TCPConnector(
                 limit=0,
                 ssl=_tls() if self._secure else True,
-                socket_factory=keep_alive_socket,
+                socket_factory=_open_socket,
                 **pooling,
             ),
             timeout=aiohttp.ClientTimeout(connect=connect_s, sock_read=self._silence_s),

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.server import framing, listener
+from gateway.upstream import client as client_module
 from tests.support.replica import chat_all, inputs
 from tests.support.waiting import spawn, until
 from tests.support.watching import Scrape, fetch
@@ -57,7 +58,7 @@ async def connect():
 @pytest.fixture
 def few_descriptors(monkeypatch):
     """Room for 12 connections. The real limit would also bind the test's own sockets."""
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (64, 64))
+    monkeypatch.setattr(listener, "descriptor_limit", lambda: 64)
 
 
 async def dropped(replica, port="proxy"):
@@ -114,6 +115,7 @@ async def test_a_bad_chunk_ends_a_request_that_has_begun(launch, upstream, conne
     assert (await client.error())[0] == 400
     await until(lambda: replica.is_idle)
     assert not upstream.calls
+    assert Scrape([await fetch(replica, "/metrics")]).by("requests_total", "status") == {"400": 1}
 
 
 @pytest.mark.parametrize("port", ["proxy", "admin"])
@@ -202,6 +204,16 @@ async def test_open_requests_keep_their_place_and_probes_answer(launch, upstream
 def test_a_long_queue_needs_no_upstream_socket_for_each_request(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (20_000, 20_000))
     assert listener.proxy_cap(lambda: 0) < 10_000 < listener.proxy_cap(lambda: 10_000)
+
+
+async def test_calls_leave_the_last_descriptors_free(launch, upstream, monkeypatch):
+    replica = await launch()
+    monkeypatch.setattr(client_module, "descriptor_limit", lambda: 3)
+    reply = await replica.chat("refused")
+    assert reply.error == (429, "queue_full") and b"3 open files" in reply.raw
+    assert not upstream.calls and await fetch(replica, "/healthz") == "ok\n"
+    monkeypatch.undo()
+    await chat_all(replica, ["served"])
 
 
 @pytest.mark.parametrize("kind", ["head", "upload", "pipelined"])
