@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gateway.apis.error_shapes import ErrorShape, openai_error
+from gateway.apis.models import MAX_MODEL_CHARS
 from gateway.apis.usage import FieldPath, UsageFormat
 from gateway.batching.base import Batcher, Json
 from gateway.batching.tokens import estimate_body, estimate_output
@@ -94,10 +95,28 @@ class Api:
 
     def estimate(self, body: bytes, fields: Json | None) -> Usage:
         """The tokens of a request that no batcher has read. `fields` is the parsed body."""
-        limits = (_value_at(fields, path) for path in self.output_limits)
-        limit = next((each for each in limits if type(each) is int and each > 0), None)
+        limit = self._output_limit(fields)
         output_tokens = estimate_output(limit) if limit or self.generates else 0
         return Usage(estimate_body(body), output_tokens, estimated=True)
+
+    @property
+    def essential_names(self) -> tuple[str, ...]:
+        """The top-level fields that `essentials` reads."""
+        return ("model", *(path[0] for path in self.output_limits))
+
+    def essentials(self, fields: Json) -> Json:
+        """All that routing and `estimate` need of a parsed body, in a bounded size."""
+        limit = self._output_limit(fields)
+        kept = _placed_at(self.output_limits[0], limit) if limit else {}
+        if type(model := fields.get("model")) is str:
+            kept["model"] = model[:MAX_MODEL_CHARS]
+        return kept
+
+    def _output_limit(self, fields: Json | None) -> int | None:
+        for path in self.output_limits:
+            if type(limit := _value_at(fields, path)) is int and limit > 0:
+                return limit
+        return None
 
     def key_header(self, profile: Profile, key: str, *, native: bool = True) -> tuple[str, str]:
         """The header that carries a held key. Under a provider's /openai, no route is `native`."""
@@ -105,6 +124,10 @@ class Api:
         if self.key_headers and native and not key.startswith(_GOOGLE_OAUTH_PREFIX):
             name = self.key_headers.get(profile.kind, name)
         return ("Authorization", f"Bearer {key}") if name == "authorization" else (name, key)
+
+
+def _placed_at(path: FieldPath, value: Any) -> Json:
+    return {path[0]: _placed_at(path[1:], value) if path[1:] else value}
 
 
 def _value_at(value: Any, path: FieldPath) -> Any:

@@ -131,6 +131,10 @@ class Batcher(ABC):
     # Lower-case request headers that a merged call would ignore, so their requests go alone.
     lone_headers: ClassVar[frozenset[str]] = frozenset()
 
+    def works_on(self, profile: Profile) -> bool:
+        """False if it recognises nothing for this kind of upstream, so nothing need be parsed."""
+        return True
+
     @abstractmethod
     def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
         """The input in this request, or None if it must go alone. Leaves `body` as it is."""

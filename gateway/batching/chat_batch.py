@@ -54,8 +54,11 @@ class ChatBatch(Batcher):
     name = "chat_batch"
     lone_headers = frozenset({"x-vllm-priority"})
 
+    def works_on(self, profile: Profile) -> bool:
+        return profile.chat_batch
+
     def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
-        if not profile.chat_batch:
+        if not self.works_on(profile):
             return None
         shared = body.copy()
         messages = shared.pop("messages", None)

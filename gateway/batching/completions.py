@@ -61,8 +61,11 @@ class Completions(Batcher):
 
     name = "completions"
 
+    def works_on(self, profile: Profile) -> bool:
+        return profile.prompt_lists
+
     def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
-        if not profile.prompt_lists:
+        if not self.works_on(profile):
             return None
         shared = body.copy()
         items = read_items(shared.pop("prompt", None))

@@ -5,6 +5,7 @@ Every wait has a deadline, so requests that each hold a part cannot block one an
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from gateway.clock import now_ms
@@ -36,6 +37,7 @@ OPTIONAL = Ceiling(0.25, 0.5)
 REQUEST = Ceiling(0.5, 0.75)
 # So that a tenant who holds little is still admitted when others have filled the budget.
 LIGHT_TENANT = Ceiling(0.02, 0.9)
+PARSING = Ceiling(0.55, 0.8)
 RESPONSE = Ceiling(0.65, 0.88)
 FINISHING = Ceiling(0.8, 1)
 
@@ -155,6 +157,11 @@ class Budget:
         self._timer: asyncio.TimerHandle | None = None
         self._poll_ms = 0.0
         self._turns = asyncio.Lock()
+
+    @cached_property
+    def waiting_to_parse(self) -> "Budget":
+        """A second count, of only those bodies that wait for room to be parsed."""
+        return Budget(self.max_bytes)
 
     async def take_turn(self) -> None:
         """Before a long pass over some bytes, so that no two hold the event loop back to back."""

@@ -13,7 +13,7 @@ from gateway.batching.usage import zero_usage
 from gateway.clock import now_ms
 from gateway.config.profiles import Profile
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.budget import NO_ROOM, OPTIONAL, REQUEST, RESPONSE
+from gateway.pipeline.budget import NO_ROOM, OPTIONAL, PARSING, REQUEST, RESPONSE
 from gateway.pipeline.cache import Cache, entry_name
 from gateway.pipeline.dispatcher import Dispatcher
 from gateway.pipeline.groups import MAX_MERGED_REPLY_BYTES, MergeableGroup, oversized_group
@@ -215,7 +215,8 @@ class ListRequest:
         now, room = [pieces.take()], request.claim.another() if request.claim else None
         try:
             if room:
-                share = int(REQUEST.tenant * room.budget.max_bytes)
+                # No more than parsed lists leave free, or they could all wait for each other.
+                share = int((RESPONSE.total - PARSING.total) * room.budget.max_bytes)
                 needed = min(self._expected_bytes(batchable, now[0]), share)
                 if not await room.wait(needed, RESPONSE, request.queue_timeout_ms):
                     raise GatewayError(Code.queue_full, NO_ROOM)

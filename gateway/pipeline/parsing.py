@@ -4,73 +4,95 @@ import sys
 
 from gateway.apis.models import model_in_doubtful_body, read_fields
 from gateway.batching import density
-from gateway.batching.base import parse_body
+from gateway.batching.base import Json, parse_body
 from gateway.batching.items import parse_list_body
 from gateway.batching.lists import ListBatcher
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.budget import LONG_PASS_BYTES, NO_ROOM, REQUEST, Claim
+from gateway.pipeline.budget import LIGHT_TENANT, LONG_PASS_BYTES, NO_ROOM, PARSING, Claim
 from gateway.pipeline.request import Request
 
 # What is parsed from a body up to this size is part of every request's overhead.
 TINY_BODY_BYTES = 2**10
-SMALL_BODY_BYTES = 2**14
+_SMALL_BODY_BYTES = 2**14
 # Only a list gains from being read beyond this size: it can be split.
 _MAX_MERGED_BODY_BYTES = 2**22
 
 
 async def parse(request: Request, *, needs_model: bool) -> None:
-    """Sets `fields`. If the body is to be forwarded unparsed, sets its model and its estimate.
+    """Reads a list whole, since any upstream merges those, and the essentials of anything else.
 
     Raises GatewayError.
     """
     body, api = request.body, request.head.route.api
-    claim = request.parsed = request.claim.another() if request.claim else None
-    if len(body) <= SMALL_BODY_BYTES:
-        request.fields = parse_body(body)
-        if claim:
-            # The second copy is in the merged call, or packed for Redis.
-            claim.add(density.parsed_bytes(body) + len(body))
+    is_list = isinstance(api.native, ListBatcher) and not request.head.batching.direct
+    if is_list and await parse_whole(request):
         return
-    if (api.native or api.composite) and not request.head.batching.direct:
-        await _parse_large(request, claim)
-    if request.fields is None:
-        if claim:
-            claim.release()
-        await _take_turn(request)
-        fields = read_fields(body, ("model", *(path[0] for path in api.output_limits)))
-        await _take_turn(request)
-        if fields is None and needs_model:
-            request.model = model_in_doubtful_body(body)
-            await _take_turn(request)
-        request.forward_unparsed(fields)
     await _take_turn(request)
-
-
-async def _parse_large(request: Request, claim: Claim | None) -> None:
-    body, batcher = request.body, request.head.route.api.native
-    is_list = isinstance(batcher, ListBatcher)
-    if is_list:
+    fields = read_fields(body, api.essential_names)
+    if fields is None and needs_model:
         await _take_turn(request)
+        request.model = model_in_doubtful_body(body)
+    keep_essentials(request, fields)
+    if len(body) > LONG_PASS_BYTES:
+        # Now, because nothing that may want it later can wait for a turn.
+        await _take_turn(request)
+        request.estimate()
+
+
+def keep_essentials(request: Request, fields: Json | None) -> None:
+    """For a body that is forwarded as it is: only its model and its output limit are needed."""
+    request.fields, request.unparsed = fields and request.head.route.api.essentials(fields), True
+    if request.parsed:
+        request.parsed.release()
+
+
+async def parse_whole(request: Request) -> bool:
+    """False if the body is not JSON, or would cost too much. Raises GatewayError."""
+    body, batcher = request.body, request.head.route.api.native
+    is_large_list = isinstance(batcher, ListBatcher) and len(body) > _SMALL_BODY_BYTES
+    await _take_turn(request)
+    if is_large_list:
         values = density.count_strings(body)
     else:
         values = density.count_values(body) if len(body) <= _MAX_MERGED_BODY_BYTES else sys.maxsize
     if values > density.MAX_VALUES:
-        return
+        return False
     await _take_turn(request)
+    # This copy is in the merged call, or packed for Redis.
     copy_bytes = min(len(body), _MAX_MERGED_BODY_BYTES)
-    most = density.text_bytes(body) + values * density.VALUE_BYTES + copy_bytes
-    if claim and request.claim:
-        if request.claim.size + most > REQUEST.tenant * claim.budget.max_bytes:
-            return
-        if not await claim.wait(most, REQUEST, request.queue_timeout_ms):
-            raise GatewayError(Code.queue_full, NO_ROOM)
+    size = density.text_bytes(body) + values * density.VALUE_BYTES
+    claim = request.parsed = request.claim.another() if request.claim else None
+    if claim and not await _take_room(request, claim, size + copy_bytes):
+        return False
     await _take_turn(request)
-    if not isinstance(batcher, ListBatcher):
-        request.fields = parse_body(body)
-    elif parsed := parse_list_body(body, batcher.field):
-        request.fields, size = parsed
-        if claim:
-            claim.resize(size + copy_bytes)
+    if isinstance(batcher, ListBatcher) and is_large_list:
+        fields, size = parse_list_body(body, batcher.field) or (None, 0)
+    else:
+        fields = parse_body(body)
+    if claim:
+        claim.resize(0 if fields is None else size + copy_bytes)
+    if fields is None:
+        return False
+    request.fields, request.unparsed = fields, False
+    await _take_turn(request)
+    return True
+
+
+async def _take_room(request: Request, claim: Claim, size: int) -> bool:
+    """False if there may never be room. Raises GatewayError if there is none in time."""
+    if claim.take(size, PARSING) or claim.take(size, LIGHT_TENANT):
+        return True
+    # The bodies that wait here free nothing, so this one must fit beside all of them.
+    waiting = Claim(claim.budget.waiting_to_parse, claim.tenant)
+    waiting.add(request.claim.size if request.claim else 0)
+    try:
+        if not waiting.fits(size, PARSING):
+            return False
+        if not await claim.wait(size, PARSING, request.queue_timeout_ms):
+            raise GatewayError(Code.queue_full, NO_ROOM)
+        return True
+    finally:
+        waiting.release()
 
 
 async def _take_turn(request: Request) -> None:

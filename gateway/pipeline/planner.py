@@ -22,7 +22,7 @@ from gateway.pipeline.dispatcher import Dispatcher
 from gateway.pipeline.groups import BatchGroups, capped_group
 from gateway.pipeline.latency_targets import LatencyTargets
 from gateway.pipeline.list_splitting import ListRequest, is_over_cap
-from gateway.pipeline.parsing import SMALL_BODY_BYTES
+from gateway.pipeline.parsing import keep_essentials, parse_whole
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
 from gateway.pipeline.streams import ObservedStream
@@ -81,14 +81,32 @@ class Planner:
             self.targets.saw_high(now_ms())
         if request.head.batching.direct:
             return self.pass_through(request, target, Reason.ASKED)
-        if fields is None or not (api.native or api.composite):
+        if fields is None or not self._has_use_for_fields(request):
             return self.pass_through(request, target, Reason.UNBATCHABLE)
+        if request.unparsed:
+            return self._parse_first(request, target)
+        return self._cache_or_merge(request, target, fields)
+
+    def _has_use_for_fields(self, request: Request) -> bool:
+        api = request.head.route.api
+        if isinstance(api.native, ListBatcher):
+            # It has been parsed already, if it can be.
+            return not request.unparsed
+        if api.native and (self.cache or api.native.works_on(self.profile)):
+            return True
+        return bool(api.composite and (self.cache or request.head.batching.composite != "off"))
+
+    async def _parse_first(self, request: Request, target: Target) -> Response:
+        if await parse_whole(request) and request.fields:
+            return await self._cache_or_merge(request, target, request.fields)
+        return await self.pass_through(request, target, Reason.UNBATCHABLE)
+
+    def _cache_or_merge(
+        self, request: Request, target: Target, fields: Json
+    ) -> Awaitable[Response]:
         # Lists are cached item by item, further on.
-        if (
-            self.cache
-            and not isinstance(api.native, ListBatcher)
-            and cacheable.is_cacheable(fields)
-        ):
+        is_list = isinstance(target.api.native, ListBatcher)
+        if self.cache and not is_list and cacheable.is_cacheable(fields):
             return self._answer_with(self.cache, request, target, fields)
         return self._merge(request, target, fields)
 
@@ -98,9 +116,7 @@ class Planner:
         began_ms = sent_ms = now_ms()
         # In the other two cases, what asked for this call still holds the parsed body.
         if request.parsed and not (request.buffered or reason is Reason.LOSING):
-            is_large = len(request.body) > SMALL_BODY_BYTES
-            if is_large or (request.fields and request.fields.get("stream")):
-                request.forward_unparsed(request.fields)
+            keep_essentials(request, request.fields)
         if dispatcher.is_limited(request):
             permit, sent_ms = await dispatcher.permit(request), now_ms()
         # A limit is kept only if the usage in the response can be read.

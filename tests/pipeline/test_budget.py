@@ -55,6 +55,55 @@ async def test_request_that_does_not_fit_waits_for_room(launch, upstream):
     await is_freed(replica)
 
 
+async def send_together(replica, path, bodies):
+    """Sends the bodies only once every head has been read, and returns the statuses."""
+    all_open = asyncio.Event()
+
+    async def late(body):
+        yield body[:1]
+        await all_open.wait()
+        yield body[1:]
+
+    calls = spawn(
+        *(replica.send(path, late(b), headers={"Content-Length": str(len(b))}) for b in bodies)
+    )
+    await until(lambda: replica.gateway.handler.open == len(bodies))
+    all_open.set()
+    return [reply.status for reply in await asyncio.gather(*calls)]
+
+
+@pytest.mark.parametrize(
+    ("count", "text"),
+    [(1100, "word " * 3400), (2, "😀" + "word " * 1_600_000)],
+    ids=["many", "large"],
+)
+async def test_bodies_do_not_wait_for_each_other_to_be_parsed(launch, count, text):
+    replica = await launch(max_queued_mb=32, max_body_mb=8, queue_timeout_ms=8000)
+    texts = [f"{number} {text}" for number in range(count)]
+    bodies = [json.dumps({"model": "m", "input": each}).encode() for each in texts]
+    assert set(await send_together(replica, "/v1/embeddings", bodies)) == {200}
+    await is_freed(replica)
+
+
+async def test_small_dense_bodies_stay_within_the_budget(launch, upstream):
+    replica, used = await launch(**SMALL), []
+    budget = replica.gateway.pipeline.budget
+
+    async def note_use(call):
+        used.append(budget.used_bytes)
+
+    upstream.behave = note_use
+    bodies = [json.dumps({"model": "m", "input": "a", "dense": {"a": [[]] * 3900}}).encode()] * 80
+    assert set(await send_together(replica, "/v1/embeddings", bodies)) == {200}
+    assert max(used) <= budget.max_bytes
+
+
+async def test_a_parsed_list_leaves_room_for_its_pieces(launch):
+    replica = await launch(upstream_kind="openai", **SMALL | {"max_body_mb": 8})
+    texts = inputs(2100, "word " * 240)
+    assert (await replica.embed(texts)).vectors == list(map(vector_of, texts))
+
+
 async def test_stalled_bodies_give_way_only_when_their_room_is_needed(launch, stall):
     replica = await launch(**SMALL)
     for tenant in "ab":
