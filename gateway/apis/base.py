@@ -73,6 +73,8 @@ class Api:
     runs_model: bool = True
     # The upstream may keep something that a later request names.
     stateful: bool = False
+    # Its response lists models, of which a tenant is shown those that it may use.
+    lists_models: bool = False
     # Tenants may call it with a key that the gateway holds.
     open_to_tenants: bool = True
     # False: it is sent without the key that the gateway holds.

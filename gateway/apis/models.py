@@ -18,7 +18,7 @@ _IN_JSON = re.compile(rb'"model"\s*:\s*"([^"\\]{1,256})"')
 _IN_QUERY = re.compile(rb"&model=([^&]{1,768})")
 _BOUNDARY = re.compile(r';\s*boundary="?([^";]{1,200})', re.IGNORECASE)
 # More than any part that holds a model's name takes, with its headers.
-_MAX_PART_BYTES = 4096
+MAX_PART_BYTES = 4096
 _MAX_FIELD_BYTES = _MAX_PARSED_BYTES = 2**16
 # What only lenient parsers take, and strict JSON that can stand in for it.
 _STAND_INS = (("NaN", "0E0"), ("Infinity", "1E000000"), ("\\ud", "\\u0"), ("\\uD", "\\u0"))
@@ -57,8 +57,8 @@ def model_in_doubtful_body(body: bytes) -> str:
     return model.encode(errors="replace").decode() if type(model) is str else ""
 
 
-def _model_in(body: bytes) -> object:
-    """Raises ValueError."""
+def as_strict_json(body: bytes) -> bytes:
+    """With stand-ins for what only lenient parsers take."""
     encoding = json.detect_encoding(body)
     if not encoding.startswith("utf-8"):
         body = body.decode(encoding, "replace").encode()
@@ -66,7 +66,12 @@ def _model_in(body: bytes) -> object:
     for lenient, strict in _STAND_INS:
         if lenient[0].encode() in body:
             body = body.replace(lenient.encode(), strict.encode())
-    if (fields := read_fields(body, ("model",))) is None:
+    return body
+
+
+def _model_in(body: bytes) -> object:
+    """Raises ValueError."""
+    if (fields := read_fields(as_strict_json(body), ("model",))) is None:
         raise ValueError("not a JSON object")
     model = fields.get("model")
     for lenient, strict in _STAND_INS[:2]:
@@ -93,11 +98,16 @@ class MultipartScanner:
     def feed(self, chunk: bytes) -> str | None:
         """The model, if this chunk completes its field."""
         text = self._tail + chunk
-        self._tail = text[-_MAX_PART_BYTES:]
+        self._tail = text[-MAX_PART_BYTES:]
+        span = self.find(text)
+        return text[span].decode(errors="replace") if span else None
+
+    def find(self, text: bytes) -> slice | None:
+        """Where the field's value stands, in text that has the line break before its delimiter."""
         at = 0
         while found := self._field.search(text, at):
             # A longer part would be found only when a chunk happened to hold all of it.
-            if found.end() - found.start() <= _MAX_PART_BYTES:
-                return found[1].decode(errors="replace")
+            if found.end() - found.start() <= MAX_PART_BYTES:
+                return slice(*found.span(1))
             at = found.start() + 1
         return None

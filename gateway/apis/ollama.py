@@ -29,6 +29,6 @@ APIS = (
         native=OllamaEmbed(),
     ),
     replace(openai.EMBEDDINGS, path="/api/embeddings", error_shape=flat_error),
-    Api("/tags", READ, runs_model=False),
+    Api("/tags", READ, runs_model=False, lists_models=True),
     Api("/api/show", runs_model=False, open_to_tenants=False),
 )

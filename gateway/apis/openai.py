@@ -85,7 +85,7 @@ APIS = (
     *(replace(_SOCKET, path=path, socket_events=_REALTIME_EVENTS) for path in _REALTIME),
     Api("/responses/input_tokens", runs_model=False),
     # Gemini's native API has routes by these names too.
-    _MODELS,
+    replace(_MODELS, lists_models=True),
     replace(_MODELS, path="/models/{model}"),
     *(replace(_STORED, path=path) for path in _STORAGE),
 )
