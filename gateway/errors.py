@@ -18,14 +18,18 @@ class Code(Enum):
     upstream_unreachable = (
         502,
         "api_error",
-        "The upstream could not be reached, or its reply broke off.",
+        "The upstream's reply did not come, or broke off. The request may have been processed.",
     )
     queue_timeout = (
         503,
         "overloaded_error",
         "The upstream had no capacity before the queue timeout.",
     )
-    upstream_timeout = (504, "timeout_error", "The upstream was silent for too long.")
+    upstream_timeout = (
+        504,
+        "timeout_error",
+        "The upstream was silent for too long. The request may have been processed.",
+    )
 
     def __init__(self, status: int, kind: str, message: str) -> None:
         self.status, self.kind, self.message = status, kind, message
@@ -55,3 +59,11 @@ class GatewayError(Exception):
         if self.status < 500 and self.status != 429:
             return [*headers, ("X-Should-Retry", "false")]
         return headers
+
+
+class NeverSent(GatewayError):
+    """No connection was made, so sending the request again cannot repeat any of its effects."""
+
+    def __init__(self) -> None:
+        message = "The upstream could not be reached. The request was never sent."
+        super().__init__(Code.upstream_unreachable, message)

@@ -14,10 +14,10 @@ import aiohttp
 import structlog
 from yarl import URL
 
-from gateway.errors import Code, GatewayError
+from gateway.errors import Code, GatewayError, NeverSent
 from gateway.upstream.encodings import decode_body
 from gateway.upstream.headers import Header, end_to_end, retry_headers
-from gateway.upstream.network import keep_alive_socket, proxy_for
+from gateway.upstream.network import FixedAddress, keep_alive_socket, proxy_for
 
 log = structlog.get_logger()
 
@@ -31,6 +31,11 @@ _CHUNK_BYTES = 2**18
 _NOT_ADDED = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _DROPS = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError)
+_UNCONNECTED = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+)
 
 Body = bytes | AsyncIterator[bytes] | None
 
@@ -51,10 +56,12 @@ def _open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return opened
 
 
-def _failure(error: BaseException) -> GatewayError:
+def _failure(error: BaseException, *, is_resend: bool = False) -> GatewayError:
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
         message = f"The gateway is at its limit of {descriptor_limit()} open files."
         return GatewayError(Code.queue_full, message)
+    if isinstance(error, _UNCONNECTED) and not is_resend:
+        return NeverSent()
     silent = isinstance(error, TimeoutError) and not isinstance(
         error, aiohttp.ConnectionTimeoutError
     )
@@ -157,9 +164,11 @@ def _tls() -> ssl.SSLContext:
 
 
 class Client:
-    def __init__(self, base_url: str, silence_s: float) -> None:
+    def __init__(self, base_url: str, silence_s: float, address: str = "") -> None:
+        """With an `address`, the URL's host is only the name in `Host` and in the certificate."""
         self._silence_s, self._next_log_s = silence_s, 0.0
-        self._proxy = proxy_for(base_url)
+        self._proxy = None if address else proxy_for(base_url)
+        self._resolver = FixedAddress(address) if address else None
         self._secure = base_url.lower().startswith("https")
         self._session = self._open(keepalive_timeout=_IDLE_SOCKET_S)
         self._fresh_session = self._open(force_close=True)
@@ -174,6 +183,7 @@ class Client:
                 limit=0,
                 ssl=_tls() if self._secure else True,
                 socket_factory=_open_socket,
+                resolver=self._resolver,
                 **pooling,
             ),
             timeout=aiohttp.ClientTimeout(connect=connect_s, sock_read=self._silence_s),
@@ -201,16 +211,18 @@ class Client:
         An `idempotent` call whose connection is lost before any reply is sent once more, on a
         new one: the upstream may have closed an idle socket just as we took it.
         """
+        is_resend = False
         try:
             try:
                 return await self._send(self._session, method, url, headers, body)
             except _FAILURES as error:
                 if not (idempotent and is_drop(error)):
                     raise
+            is_resend = True
             return await self._send(self._fresh_session, method, url, headers, body)
         except _FAILURES as error:
             self._log_failure(url, error)
-            raise _failure(error) from error
+            raise _failure(error, is_resend=is_resend) from error
 
     def _log_failure(self, url: URL, error: BaseException) -> None:
         """Once a second at most, and without the error's text, which may quote a URL's key."""
