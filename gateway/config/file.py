@@ -16,6 +16,7 @@ from gateway.config.settings import (
     BATCH_SIZES,
     COMPOSITE_MODES,
     PREFIX,
+    QUEUE_TIMEOUTS_MS,
     UPSTREAM_KINDS,
     WAITS_MS,
     SettingError,
@@ -36,7 +37,9 @@ class Tenant:
     key_env: str | None = None
     key_sha256: tuple[str, ...] = field(default=(), repr=False)
     weight: float = 1
+    priority: str | None = None
     max_priority: str = "high"
+    queue_timeout_ms: int | None = None
     rpm: float | None = None
     tpm: int | None = None
     max_in_flight: int | None = None
@@ -123,7 +126,9 @@ _TENANT_KEYS: _Keys = {
     "key_env": (_VARIABLE, str),
     "key_sha256": (_DIGEST, tuple),
     "weight": (number(0.001, 100_000), float),
+    "priority": (one_of("high", "normal", "low"), str),
     "max_priority": (one_of("high", "normal", "low"), str),
+    "queue_timeout_ms": (QUEUE_TIMEOUTS_MS, int),
     "rpm": (number(0.01), float),
     "tpm": (whole(1), int),
     "max_in_flight": (whole(1), int),

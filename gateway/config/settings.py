@@ -21,6 +21,7 @@ UPSTREAM_KINDS = one_of("auto", *PROFILES)
 COMPOSITE_MODES = one_of("off", "request", "auto", "always")
 BATCH_SIZES = whole(1, 4096)
 WAITS_MS = number(0, 600_000)
+QUEUE_TIMEOUTS_MS = whole(1, 86_400_000)
 
 # What Kubernetes injects for a Service named batchgate or batchgate-something.
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)\w*)")
@@ -100,7 +101,7 @@ class Settings:
         "false: send when full or when the wait is up.",
     )
     queue_timeout_ms: int = _setting(
-        whole(1, 86_400_000), "30000", "Longest wait for capacity, after which a request gets 503."
+        QUEUE_TIMEOUTS_MS, "30000", "Longest wait for capacity, after which a request gets 503."
     )
     max_in_flight: int | None = _setting(
         whole(1), None, "Upstream calls at once, streams included, over all replicas."

@@ -74,6 +74,8 @@ class Request(msgspec.Struct):
     traceparent: str = ""
     # In place of `raw`, for a body that is passed on as it arrives.
     upload: AsyncIterator[bytes] | None = None
+    # Its X-Batchgate-Session, which keeps a conversation on one endpoint.
+    session: str = ""
     # The model that it names. `submit` looks in the body and the path, unless this is set.
     model: str = ""
     # It may name a model, in a part of its body that could not be read.

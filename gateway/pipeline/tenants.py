@@ -38,14 +38,16 @@ def tenant_policy(
     settings: Settings,
     name: str,
     entry: Tenant,
-    priority: Priority = Priority.NORMAL,
+    priority: Priority | None = None,
     queue_timeout_ms: int | None = None,
 ) -> TenantPolicy:
     """`priority` and `queue_timeout_ms` are what the caller asks for, and both have a ceiling."""
-    priority = max(priority, Priority[entry.max_priority.upper()])
+    highest = Priority[entry.max_priority.upper()]
+    usual = Priority[entry.priority.upper()] if entry.priority else max(Priority.NORMAL, highest)
+    priority = usual if priority is None else max(priority, min(highest, usual))
     flow_id = f"{priority:d}{keyed_digest(fleet_key(settings), name)}"
     quotas = spacing_ms(entry.rpm, margin=1), spacing_ms(entry.tpm, margin=1)
-    ceiling_ms = settings.queue_timeout_ms
+    ceiling_ms = entry.queue_timeout_ms or settings.queue_timeout_ms
     high_ms = settings.high_latency_ms if priority is Priority.HIGH else None
     return TenantPolicy(
         name,

@@ -188,7 +188,7 @@ class Heads:
         return "key-" + keyed_digest(self._fleet_key, ascii(keys)), credentials
 
     def _policy(self, name: str, entry: Tenant, options: dict[str, str]) -> TenantPolicy:
-        priority = _choice("Priority", options, ("high", "normal", "low")) or "normal"
+        priority = _choice("Priority", options, ("high", "normal", "low"))
         timeout = options.get("queue-timeout-ms", "")
         if timeout and not (timeout.isascii() and timeout.isdecimal() and len(timeout) < 16):
             raise GatewayError(
@@ -196,7 +196,8 @@ class Heads:
                 "X-Batchgate-Queue-Timeout-Ms must be a whole number of milliseconds.",
             )
         timeout_ms = int(timeout) if timeout else None
-        return tenant_policy(self._settings, name, entry, Priority[priority.upper()], timeout_ms)
+        asked = Priority[priority.upper()] if priority else None
+        return tenant_policy(self._settings, name, entry, asked, timeout_ms)
 
     def _batching(self, entry: Tenant, options: dict[str, str]) -> BatchingOptions:
         mode = _choice("Mode", options, ("direct", "composite"))
