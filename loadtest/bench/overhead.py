@@ -8,11 +8,23 @@ from statistics import median
 from time import monotonic
 from typing import NamedTuple
 
+import orjson
+
 from loadtest.bench.row import Panel, Result, RunLength, at_most
 from loadtest.command import Figure
+from loadtest.client import post
 from loadtest.load import CallerPool, RunError, Tally, caller_pool, closed_loop
 from loadtest.processes import Server
-from loadtest.questions import Workload, chat, embedding, endless, unique_text
+from loadtest.questions import (
+    CHAT_PATH,
+    MODEL,
+    Question,
+    Workload,
+    chat,
+    embedding,
+    endless,
+    unique_text,
+)
 from loadtest.revisions import Checkout
 from loadtest.rig import Rig
 from loadtest.simulated.behaviour import Behaviour
@@ -25,6 +37,15 @@ BASELINE_LIMIT = 1.1
 MEMORY_LIMIT_MB = 130
 CHURN_REQUESTS = 500_000
 CHURN_WITHIN_S = 600
+CONVERSATION_BYTES = 200_000
+# The simulated upstream sends two events for each word.
+STREAM_WORDS = 50
+_TURN = (
+    'The test "parses an empty file" fails on line 12, and it isn\u2019t clear why. It reads:\n\n'
+    '    rows = load({"path": name, "columns": ["id", "text"]})\n\n'
+    + "The loader opens the file, reads its header, and then yields one row at a time. "
+    * 10
+)
 
 
 class Cost(NamedTuple):
@@ -40,6 +61,7 @@ class Case(NamedTuple):
     workload: Workload
     through_redis: bool
     max_bare_proxies: float
+    behaviour: Behaviour = Behaviour()
 
 
 class Deployments(NamedTuple):
@@ -91,6 +113,14 @@ def compare_costs(
     return at_most(name, ratio(middle), limit, detail), cost, reference
 
 
+def _conversation(text: str) -> Question:
+    """About 200 turns of prose and code, with the model after them, as OpenAI's SDK sends it."""
+    roles = itertools.cycle(("user", "assistant"))
+    turns = [*[_TURN] * (CONVERSATION_BYTES // len(orjson.dumps(_TURN)) // 2 * 2), text]
+    messages = [{"role": next(roles), "content": turn} for turn in turns]
+    return chat(text)._replace(request=post(CHAT_PATH, {"messages": messages, "model": MODEL}))
+
+
 async def _deploy(rig: Rig, upstream: Server, checkout: Checkout | None = None) -> Deployments:
     # A Redis of its own, or two versions with the same format would form one fleet.
     redis = await rig.redis()
@@ -109,14 +139,22 @@ async def cpu(rig: Rig, length: RunLength, baseline: Checkout | None = None) -> 
     current = await _deploy(rig, upstream)
     earlier = await _deploy(rig, upstream, baseline) if baseline else None
     cases = {
-        "base64": Case(endless(embedding), False, 0.75),
+        "base64": Case(endless(embedding), False, 0.5),
         "float": Case(endless(embedding, encoding="float"), False, 1.0),
-        "base64 through Redis": Case(endless(embedding), True, 1.0),
+        "base64 through Redis": Case(endless(embedding), True, 0.6),
         "pass-through chat": Case(endless(chat), False, 1.5),
+        "200 KB chat": Case(endless(_conversation), False, 1.2),
+        "stream of 100 events": Case(
+            endless(chat, words=STREAM_WORDS, stream=True),
+            False,
+            1.2,
+            Behaviour(answer_words=STREAM_WORDS),
+        ),
     }
     costs: dict[tuple[str, str], list[Cost]] = defaultdict(list)
     rounds = length.rounds(BASELINE_ROUNDS if baseline else ROUNDS)
     for number, (name, case) in itertools.product(rounds, cases.items()):
+        await upstream.behave(case.behaviour)
         # The working tree is in the middle, so in both orders it runs next to each reference.
         contenders = [("bare", [bare]), ("current", current.servers(case))]
         if earlier:
