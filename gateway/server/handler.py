@@ -133,7 +133,8 @@ class Handler:
             exchange.response = Response(101, mode=Mode.TUNNEL)
             return await websocket.tunnel(http, request, claim, pipeline, self._max_body_bytes)
         if session := http.headers.get("X-Batchgate-Session"):
-            exchange.position = self._sessions.join(head.tenant, checked_name("Session", session))
+            request.session = checked_name("Session", session)
+            exchange.position = self._sessions.join(head.tenant, session)
             request.ordered = not exchange.position.is_first
         needs_model = bool(pipeline.router.patterns)
         if is_upload(http, head.route.api, needs_model=needs_model):

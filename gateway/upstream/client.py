@@ -6,23 +6,26 @@ import resource
 import socket
 import ssl
 import time
-from collections.abc import AsyncIterator, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import cache, partial
+from typing import Any, TypeGuard
 
 import aiohttp
 import structlog
+from aiohttp.connector import Connection
+from multidict import CIMultiDictProxy
 from yarl import URL
 
 from gateway.errors import Code, GatewayError, NeverSent
+from gateway.upstream import posting
 from gateway.upstream.encodings import decode_body
 from gateway.upstream.headers import Header, end_to_end, retry_headers
 from gateway.upstream.network import FixedAddress, keep_alive_socket, proxy_for
+from gateway.upstream.posting import MAX_HEADER_BYTES, READ_AHEAD_BYTES, Poster
 
 log = structlog.get_logger()
 
 MAX_REPLY_BYTES = 128 * 2**20
-MAX_HEADER_BYTES = 2**16
 
 _CONNECT_TIMEOUT_S = 10
 # vLLM drops idle sockets at 5 s. Retiring them first avoids racing it.
@@ -82,28 +85,36 @@ def _retrieve(closed: "asyncio.Future[None]") -> None:
 class UpstreamResponse:
     """An upstream's reply whose body may still be arriving. Whoever holds it must close it."""
 
-    __slots__ = ("_closed", "_protocol", "_response", "headers", "status")
+    __slots__ = ("_closed", "_content", "_protocol", "_release", "headers", "status")
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response = response
-        self.status = response.status
-        self.headers = response.headers
+    def __init__(
+        self,
+        status: int,
+        headers: CIMultiDictProxy[str],
+        content: aiohttp.StreamReader,
+        connection: Connection | None,
+        release: Callable[[], object],
+    ) -> None:
+        self.status, self.headers, self._content, self._release = status, headers, content, release
         # A reply that is already whole has given up its connection.
-        self._protocol = response.connection.protocol if response.connection else None
+        self._protocol = connection.protocol if connection else None
         self._closed = None if self._protocol is None else self._protocol.closed
         if self._closed:
             self._closed.remove_done_callback(_retrieve)
             self._closed.add_done_callback(_retrieve)
             self._closed.add_done_callback(self._report_bad_framing)
-        else:
+        elif self._protocol is not None:
             self._report_bad_framing(None)
+
+    @classmethod
+    def of(cls, reply: aiohttp.ClientResponse) -> "UpstreamResponse":
+        return cls(reply.status, reply.headers, reply.content, reply.connection, reply.release)
 
     def _report_bad_framing(self, _: object) -> None:
         """After bad framing in a body, aiohttp hangs up but leaves its reader waiting for ever."""
         error = None if self._protocol is None else self._protocol.exception()
-        content = self._response.content
-        if isinstance(error, aiohttp.http.HttpProcessingError) and not content.is_eof():
-            content.set_exception(error)
+        if isinstance(error, aiohttp.http.HttpProcessingError) and not self._content.is_eof():
+            self._content.set_exception(error)
 
     @property
     def relayed_headers(self) -> list[Header]:
@@ -111,13 +122,13 @@ class UpstreamResponse:
 
     def whole(self) -> bytes | None:
         """The body, if all of it has arrived."""
-        content = self._response.content
+        content = self._content
         return content.read_nowait() if content.is_eof() and not content.exception() else None
 
     async def read(self) -> bytes:
         """The next bytes as they were sent, or b"" at a clean end."""
         try:
-            return await self._response.content.readany()
+            return await self._content.readany()
         except _FAILURES as error:
             raise _failure(error) from error
 
@@ -143,8 +154,11 @@ class UpstreamResponse:
     def close(self) -> None:
         if self._closed:
             self._closed.remove_done_callback(self._report_bad_framing)
+        if not self._content.is_eof():
+            # For a read that is still waiting.
+            self._content.set_exception(aiohttp.ClientConnectionError())
         # With the body unfinished this drops the connection, which is what stops the upstream.
-        self._response.release()
+        self._release()
 
 
 class _BareRequest(aiohttp.ClientRequest):
@@ -173,6 +187,9 @@ class Client:
         self._session = self._open(keepalive_timeout=_IDLE_SOCKET_S)
         self._fresh_session = self._open(force_close=True)
         self._upgrade_session = self._open((_refuse_redirect,), force_close=True)
+        url = URL(base_url)
+        is_plain = not (self._proxy or url.raw_user or url.raw_password)
+        self._poster = Poster(self._session, url) if is_plain else None
 
     def _open(
         self, middlewares: Sequence[aiohttp.ClientMiddlewareType] = (), **pooling: Any
@@ -190,7 +207,7 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
             request_class=_BareRequest,
             auto_decompress=False,
-            read_bufsize=2**16,
+            read_bufsize=READ_AHEAD_BYTES,
             proxy=self._proxy,
             middlewares=middlewares,
             max_line_size=MAX_HEADER_BYTES,
@@ -214,6 +231,10 @@ class Client:
         is_resend = False
         try:
             try:
+                if self._poster and method == "POST" and _is_small(body):
+                    head, content, connection = await self._poster.post(url, headers, body)
+                    release = partial(posting.end, connection)
+                    return UpstreamResponse(head.code, head.headers, content, connection, release)
                 return await self._send(self._session, method, url, headers, body)
             except _FAILURES as error:
                 if not (idempotent and is_drop(error)):
@@ -244,13 +265,13 @@ class Client:
         if body is None or isinstance(body, bytes):
             data = aiohttp.BytesPayload(body) if body else body
             sent = session.request(method, url, headers=headers, data=data, allow_redirects=False)
-            return UpstreamResponse(await sent)
+            return UpstreamResponse.of(await sent)
         # aiohttp starts its read timeout only after the body is sent, so an upstream that stops
         # reading would hold the call for ever.
         async with asyncio.timeout(None) as stall:
             upload = _Upload(body, stall, self._silence_s)
             try:
-                return UpstreamResponse(
+                return UpstreamResponse.of(
                     await session.request(
                         method, url, headers=headers, data=upload.chunks(), allow_redirects=False
                     )
@@ -284,6 +305,10 @@ class Client:
     async def close(self) -> None:
         for session in (self._session, self._fresh_session, self._upgrade_session):
             await session.close()
+
+
+def _is_small(body: Body) -> TypeGuard[bytes]:
+    return isinstance(body, bytes) and 0 < len(body) <= _CHUNK_BYTES
 
 
 async def _refuse_redirect(

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import orjson
 
 from loadtest.bench.row import Panel, Result, RunLength, at_most
-from loadtest.command import Figure
 from loadtest.client import post
+from loadtest.command import Figure
 from loadtest.load import CallerPool, RunError, Tally, caller_pool, closed_loop
 from loadtest.processes import Server
 from loadtest.questions import (

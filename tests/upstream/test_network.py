@@ -40,7 +40,7 @@ async def test_a_silent_call_has_tcp_keep_alive(upstream):
     upstream.behave, client = silent, Client(upstream.url, 10)
     response = await client.send("GET", URL(upstream.url), [], None)
     try:
-        opened = response._response.connection.transport.get_extra_info("socket")
+        opened = response._protocol.transport.get_extra_info("socket")
         assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         idle = getattr(socket, "TCP_KEEPIDLE", None) or socket.TCP_KEEPALIVE
         assert opened.getsockopt(socket.IPPROTO_TCP, idle) == 30
