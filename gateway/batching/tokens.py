@@ -1,6 +1,7 @@
 """The token estimator. Every estimate in the gateway comes from here, without a tokenizer."""
 
 import re
+from collections.abc import Iterator
 
 from gateway.batching.density import MAX_VALUES
 
@@ -14,12 +15,16 @@ ATTACHMENT_TOKENS = 1000
 _WORST_ESTIMATE = 0.75
 _LARGE_BYTES = 2**20
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+# A long text is sampled at every 17th byte, which keeps step with no width of character.
+_SAMPLED_BYTES, _STRIDE = 2**15, 17
 # APIs disagree on the field that holds an attachment, so it is known by its value: a whole JSON
 # string of base64. One that is held elsewhere is known by its field.
-_ATTACHMENT = re.compile(
-    rb'"(?:(?P<url>data:[^",]{0,128},)?(?P<data>[A-Za-z0-9+/_\\-]{1024,}+)=*+(?:\\n)?"'
-    rb'|(?:url|image_url|file_url|file_id|file_uri|fileUri)"\s*+:\s*+(?="(?!data:)))'
+_BASE64, _MIN_ENCODED_BYTES = rb"[A-Za-z0-9+/_\\-]", 1024
+_ENCODED = re.compile(
+    rb'"(?P<url>data:[^",]{0,128},)?(?P<data>%b{%d,}+)=*+(?:\\n)?"' % (_BASE64, _MIN_ENCODED_BYTES)
 )
+_LINKED = re.compile(rb'"(?:url|image_url|file(?:_url|_id|_uri|Uri))"\s*+:\s*+"(?!data:)')
+_IS_BASE64 = bytes(bool(re.match(_BASE64, bytes([byte]))) for byte in range(256))
 _TEXT_FIELD = re.compile(rb'"(?:content|texts?|prompt|inputs?|query|documents|system)"\s*:[\s[]*\Z')
 
 
@@ -28,7 +33,9 @@ def estimate_tokens(text: str | bytes) -> int:
     if text.isascii():
         return len(text) // BYTES_PER_TOKEN + 1
     raw = text.encode() if isinstance(text, str) else text
-    continuations = len(raw) - len(raw.translate(None, _CONTINUATION_BYTES))
+    stride = _STRIDE if len(raw) > _SAMPLED_BYTES else 1
+    sample = raw[::stride]
+    continuations = stride * (len(sample) - len(sample.translate(None, _CONTINUATION_BYTES)))
     return (len(raw) + continuations) // BYTES_PER_TOKEN + 1
 
 
@@ -36,16 +43,24 @@ def estimate_body(body: bytes) -> int:
     """The input tokens of a JSON body. An image, a recording or a file has a flat price."""
     if len(body) > _LARGE_BYTES and body.count(b'"') > 2 * MAX_VALUES:
         return len(body) // BYTES_PER_TOKEN
-    attachments = encoded_bytes = 0
-    for match in _ATTACHMENT.finditer(body):
+    sizes = list(_encoded_sizes(body))
+    attachments = len(sizes) + len(_LINKED.findall(body))
+    return estimate_tokens(body) - sum(sizes) // BYTES_PER_TOKEN + attachments * ATTACHMENT_TOKENS
+
+
+def _encoded_sizes(body: bytes) -> Iterator[int]:
+    """Of the attachments that the body itself holds."""
+    # A sample shows at little cost that prose has no run of base64 that is long enough.
+    if b"\1" * (_MIN_ENCODED_BYTES // _STRIDE) not in body[::_STRIDE].translate(_IS_BASE64):
+        return
+    for match in _ENCODED.finditer(body):
         start, end = match.span("data")
-        if start >= 0 and not match["url"]:
-            before = body[max(0, start - 33) : start - 1]
-            if _TEXT_FIELD.search(before) or body.find(b"\\u", start, end) >= 0:
-                continue
-        attachments, encoded_bytes = attachments + 1, encoded_bytes + end - start
-    text_tokens = estimate_tokens(body) - encoded_bytes // BYTES_PER_TOKEN
-    return text_tokens + attachments * ATTACHMENT_TOKENS
+        is_text = not match["url"] and (
+            _TEXT_FIELD.search(body[max(0, start - 33) : start - 1])
+            or body.find(b"\\u", start, end) >= 0
+        )
+        if not is_text:
+            yield end - start
 
 
 def estimate_output(limit: int | None, choices: int = 1) -> int:

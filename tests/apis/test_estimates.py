@@ -7,6 +7,7 @@ import random
 import pytest
 
 from gateway.apis.registry import find_route
+from gateway.batching.tokens import estimate_tokens
 
 CHAT, GEMINI = "/v1/chat/completions", "/v1beta/models/g:generateContent"
 DATA = base64.b64encode(random.Random(0).randbytes(300_001)).decode()
@@ -73,3 +74,15 @@ def test_chinese_costs_about_a_token_a_character(escaped):
 @pytest.mark.parametrize("field", ["content", "text", "prompt", "input", "inputs", "system"])
 def test_long_text_is_priced_by_its_length(field, text):
     assert 25_000 <= estimate(CHAT, {field: text}).input_tokens < 25_100
+
+
+@pytest.mark.parametrize("offset", range(17))
+def test_the_smallest_attachment_is_found_wherever_it_lies(offset):
+    body = {"text": " " * offset, "images": [DATA[:1024]]}
+    assert 1000 <= estimate(CHAT, body).input_tokens < 1020
+
+
+@pytest.mark.parametrize("words", ["漢字", "слово ", "😀", "mostly plain, but déjà vu. "])
+def test_a_long_text_is_priced_as_its_parts_are(words):
+    part = words * 300
+    assert estimate_tokens(part * 100) == pytest.approx(100 * estimate_tokens(part), rel=0.01)
