@@ -6,7 +6,6 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator
 from functools import partial
-from itertools import chain
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -104,7 +103,11 @@ class Body:
         connection.is_body_counted = announced > 0
         try:
             async for chunk in self._chunks():
-                await self._append(buffer, chunk, 0)
+                if len(chunk) == announced:
+                    # Unlike writing to it, this makes no copy.
+                    buffer = io.BytesIO(chunk)
+                else:
+                    await self._append(buffer, chunk, 0)
         finally:
             connection.is_body_counted = False
         return buffer.getvalue()
@@ -178,7 +181,7 @@ class Body:
             http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         while not http.content.at_eof() or http.content.exception():
             try:
-                chunk = await watch.wait(http.content.readany())
+                chunk = http.content.read_nowait() or await watch.wait(http.content.readany())
             except TimeoutError:
                 raise GatewayError(Code.invalid_body, "The request body stalled.") from None
             except (OSError, HttpProcessingError, web.RequestPayloadError):
@@ -208,8 +211,7 @@ class Body:
             raise GatewayError(Code.body_too_large, f"The body is over the limit of {limit}.")
 
     def _overhead(self) -> int:
-        head_bytes = len(b"".join(chain(*self._http.raw_headers)))
-        return _REQUEST_BYTES + _HEAD_COPIES * (head_bytes + len(self._request.head.path))
+        return _REQUEST_BYTES + _HEAD_COPIES * connection_of(self._http).head_bytes
 
     def _hold(self, body_bytes: int, other_bytes: int) -> bool:
         claim, size = self._claim, body_bytes + other_bytes

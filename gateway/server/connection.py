@@ -57,10 +57,10 @@ class Owner(Protocol):
 
 class Connection(asyncio.BufferedProtocol):
     __slots__ = (
-        *("_buffer", "_checked_bytes", "_chunked", "_head_bytes", "_http", "_is_answering"),
+        *("_buffer", "_checked_bytes", "_chunked", "_http", "_is_answering"),
         *("_is_last", "_is_new", "_is_paused", "_is_refused", "_is_write_paused", "_left_bytes"),
         *("_is_upgraded", "_owner", "_start", "_timer"),
-        *("is_body_counted", "refusal", "request", "since_s", "transport"),
+        *("head_bytes", "is_body_counted", "refusal", "request", "since_s", "transport"),
     )
 
     def __init__(self, owner: Owner) -> None:
@@ -75,7 +75,7 @@ class Connection(asyncio.BufferedProtocol):
         # What aiohttp has not been given: an unfinished head, or pipelined requests.
         self._buffer = bytearray()
         self._chunked: ChunkedBody | None = None
-        self._checked_bytes = self._head_bytes = self._left_bytes = 0
+        self._checked_bytes = self.head_bytes = self._left_bytes = 0
         self._start = b""
         self._timer: asyncio.TimerHandle | None = None
         self._is_answering = self._is_last = self._is_refused = False
@@ -116,17 +116,18 @@ class Connection(asyncio.BufferedProtocol):
             self._left_bytes -= nbytes
             self._give_body(http, data)
         elif (
-            # The usual case: one whole request, on a connection that is ready for it.
+            # The usual case: a whole head and some or all of its body, on an idle connection.
             http
             and not (self._is_answering or self._buffer or self._left_bytes or self._chunked)
             and (end := data.find(b"\r\n\r\n", 0, _USUAL_HEAD_BYTES) + 4) > 4
             and (found := BODY_HEADER.search(data, 0, end))
-            and found[1] == b"%d" % (nbytes - end)
+            and found[1]
+            and (left_bytes := end + int(found[1]) - nbytes) >= 0
             and data[0] > 32
             and not self._is_last
         ):
-            self._is_answering, self.request = True, None
-            self._head_bytes, self._start = end, data[:_ROUTE_BYTES]
+            self._is_answering, self.request, self.since_s = True, None, monotonic()
+            self.head_bytes, self._left_bytes, self._start = end, left_bytes, data[:_ROUTE_BYTES]
             http.data_received(data)
         elif not self._is_refused:
             self._buffer += data
@@ -192,7 +193,7 @@ class Connection(asyncio.BufferedProtocol):
             self._owner.admit()
         self._clear_timer()
         self._is_new, self._is_answering, self.request = False, True, None
-        self._checked_bytes, self._head_bytes, self.since_s = 0, end, monotonic()
+        self._checked_bytes, self.head_bytes, self.since_s = 0, end, monotonic()
         head = bytes(buffer[:end])
         del buffer[:end]
         if found := BODY_HEADER.search(head):
@@ -286,7 +287,7 @@ class Connection(asyncio.BufferedProtocol):
             held += len(request.raw_headers) * _HEADER_BYTES
         if self._http:
             # As bytes and as text, which takes two bytes a character if it is not UTF-8.
-            held += _HTTP_BYTES + 3 * self._head_bytes
+            held += _HTTP_BYTES + 3 * self.head_bytes
         return held + SOCKET_BYTES + min(self.transport.get_write_buffer_size(), WRITE_AHEAD_BYTES)
 
     def shrink(self) -> None:
