@@ -31,6 +31,8 @@ _EMPTY = re.compile(rb'null|""|\[\s*\]|\{\s*\}')
 _ID_PREFIX = re.compile(r"[A-Za-z]{1,16}[-_]")
 # Less than this is cheap to decode, whatever it holds.
 _CHEAP_BYTES = 2**18
+# An object or a field takes three bytes at least, and two of them count as one value.
+_MIN_DENSE_BYTES = 6 * density.MAX_VALUES
 _EMPTY_LIST = re.compile(rb"[\[\s]+\]")
 # A float32 NaN of either sign, in base64.
 _PACKED_NANS = (b'"AADAf', b'"AADA/')
@@ -50,7 +52,7 @@ def decode(decoder: msgspec.json.Decoder[T], raw: bytes | Raw | None) -> T:
 def _refuse_dense(decoder: msgspec.json.Decoder[Any], raw: bytes | Raw) -> None:
     if decoder is VALUE or decoder is ARRAY:
         values = density.count_values(bytes(raw))
-    elif type(raw) is bytes:
+    elif type(raw) is bytes and len(raw) > _MIN_DENSE_BYTES:
         # A part of a reply has no more objects than the whole, which is decoded first.
         values = (density.count_rare(raw, b":") + density.count_rare(raw, b"{")) // 2
     else:

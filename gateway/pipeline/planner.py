@@ -89,9 +89,9 @@ class Planner:
 
     def _has_use_for_fields(self, request: Request) -> bool:
         api = request.head.route.api
-        if isinstance(api.native, ListBatcher):
-            # It has been parsed already, if it can be.
-            return not request.unparsed
+        if request.unparsed and isinstance(api.native, ListBatcher):
+            # It would have been parsed already, if it could be.
+            return False
         if api.native and (self.cache or api.native.works_on(self.profile)):
             return True
         return bool(api.composite and (self.cache or request.head.batching.composite != "off"))
@@ -105,8 +105,11 @@ class Planner:
         self, request: Request, target: Target, fields: Json
     ) -> Awaitable[Response]:
         # Lists are cached item by item, further on.
-        is_list = isinstance(target.api.native, ListBatcher)
-        if self.cache and not is_list and cacheable.is_cacheable(fields):
+        if (
+            self.cache
+            and not isinstance(target.api.native, ListBatcher)
+            and cacheable.is_cacheable(fields)
+        ):
             return self._answer_with(self.cache, request, target, fields)
         return self._merge(request, target, fields)
 

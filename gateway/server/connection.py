@@ -138,7 +138,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def answered(self, response: web.StreamResponse) -> None:
         self._is_answering, self.since_s = False, monotonic()
-        if isinstance(response, web.Response):
+        if type(response) is web.Response:
             # aiohttp keeps a response until the next one on its connection has ended.
             response.body = None
         if not response.keep_alive:

@@ -107,7 +107,7 @@ class Handler:
                 or (transport and transport.get_write_buffer_size())
             ):
                 return await self._respond_here(exchange, outcome)
-            return self._prepare(exchange, outcome)
+            return respond.for_aiohttp(http, outcome, is_last=self._is_last(http))
         except asyncio.CancelledError:
             if exchange.response is _NO_RESPONSE and (refusal := connection_of(http).refusal):
                 exchange.response = Response.of(refusal)
@@ -165,7 +165,7 @@ class Handler:
                 if response.stream:
                     response.stream.close()
                 response = exchange.response = Response.of(error)
-        outgoing = self._prepare(exchange, response)
+        outgoing = respond.to_http(http, response, is_last=self._is_last(http))
         try:
             await respond.write(http, outgoing, response, watch)
         except ConnectionError:
@@ -174,12 +174,9 @@ class Handler:
             response.body = b""
         return outgoing
 
-    def _prepare(self, exchange: _Exchange, response: Response) -> web.StreamResponse:
-        outgoing = respond.to_http(exchange.http, response)
+    def _is_last(self, http: web.BaseRequest) -> bool:
         # What is left of an unread body would be taken for the next request, or the reverse.
-        if self.draining or not exchange.http.content.is_eof():
-            outgoing.force_close()
-        return outgoing
+        return self.draining or not http.content.is_eof()
 
 
 def _request_id(http: web.BaseRequest) -> str:

@@ -6,8 +6,10 @@ from collections.abc import Awaitable
 
 import orjson
 import structlog
-from aiohttp import web
-from multidict import istr
+from aiohttp import hdrs, web
+from aiohttp.helpers import rfc822_formatted_time
+from aiohttp.http import SERVER_SOFTWARE, HttpVersion11
+from multidict import CIMultiDict, istr
 
 from gateway.apis.registry import find_route
 from gateway.errors import GatewayError
@@ -24,7 +26,38 @@ _MODE, _BATCH_SIZE, _REASON, _BATCH_ID, _QUEUE_MS = (
 )
 
 
-def to_http(http: web.BaseRequest, response: Response) -> web.StreamResponse:
+class _Success(web.StreamResponse):
+    """A whole 200 on a connection that stays open: what `web.Response` sends, in fewer steps."""
+
+    def __init__(self, response: Response) -> None:
+        super().__init__(headers=response.headers)
+        self._keep_alive, self._unsent = True, response.body
+        headers = self._headers
+        _add_own_headers(headers, response)
+        headers.setdefault(hdrs.CONTENT_LENGTH, str(len(response.body)))
+        headers.setdefault(hdrs.CONTENT_TYPE, "application/octet-stream")
+        headers.setdefault(hdrs.DATE, rfc822_formatted_time())
+        headers.setdefault(hdrs.SERVER, SERVER_SOFTWARE)
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        # aiohttp keeps a response until the next one on its connection has ended.
+        body, self._unsent, writer = self._unsent, b"", request.writer
+        await writer.write_headers("HTTP/1.1 200 OK", self._headers)
+        await writer.write_eof(body)
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+def for_aiohttp(http: web.BaseRequest, response: Response, *, is_last: bool) -> web.StreamResponse:
+    """For a small, whole response, which aiohttp writes once the handler has returned."""
+    stays_open = http.keep_alive and http.version == HttpVersion11 and not is_last
+    if stays_open and response.status == 200 and response.body and http.method == "POST":
+        return _Success(response)
+    return to_http(http, response, is_last=is_last)
+
+
+def to_http(http: web.BaseRequest, response: Response, *, is_last: bool) -> web.StreamResponse:
     outgoing: web.StreamResponse
     if response.stream:
         outgoing = web.StreamResponse(status=response.status, headers=response.headers)
@@ -35,7 +68,13 @@ def to_http(http: web.BaseRequest, response: Response) -> web.StreamResponse:
     else:
         body = _error_body(http, response.error) if response.error else response.body
         outgoing = web.Response(status=response.status, body=body, headers=response.headers)
-    headers = outgoing.headers
+    _add_own_headers(outgoing.headers, response)
+    if is_last:
+        outgoing.force_close()
+    return outgoing
+
+
+def _add_own_headers(headers: CIMultiDict[str], response: Response) -> None:
     # Set, not added: the upstream may be another gateway.
     if response.reason:
         headers[_MODE] = str(response.mode)
@@ -44,7 +83,6 @@ def to_http(http: web.BaseRequest, response: Response) -> web.StreamResponse:
     if response.batch_id:
         headers[_BATCH_ID] = response.batch_id
     headers[_QUEUE_MS] = str(round(response.queue_ms))
-    return outgoing
 
 
 def _error_body(http: web.BaseRequest, error: GatewayError) -> bytes:

@@ -248,3 +248,18 @@ async def test_a_connection_that_forgot_its_last_request_serves_the_next(launch,
     await until(lambda: connection.request is None)
     client.write(GET % 1)
     assert await client.response() == first
+
+
+@pytest.mark.parametrize("first_bytes", [0, 1, 100_000, 200_000])
+async def test_a_body_is_whole_however_much_comes_with_its_head(
+    launch, upstream, connect, first_bytes
+):
+    replica, body = await launch(), json.dumps({"text": "a" * 199_988}).encode()
+    head = START + b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n" % len(body)
+    client = await connect(replica.gateway.proxy, GET % 1)
+    await client.response()
+    client.write(head + body[:first_bytes])
+    await until(lambda: replica.gateway.handler.begun == 2)
+    client.write(body[first_bytes:] + GET % 2)
+    assert [(await client.response())[0] for _ in range(2)] == [200, 200]
+    assert [call.raw for call in upstream.calls] == [b"", body, b""]

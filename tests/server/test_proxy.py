@@ -291,3 +291,23 @@ async def test_a_stream_to_an_old_keep_alive_client_ends_with_its_connection(lau
     writer.write(b"GET /x HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
     assert (await asyncio.wait_for(reader.read(), 15)).endswith(b"\r\n\r\nall of it")
     writer.close()
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"Content-Type: text/x\r\nDate: then\r\nServer: up\r\nX-Batchgate-Mode: x\r\n"]
+)
+async def test_a_small_success_has_the_headers_of_any_other_response(launch, upstream, sent):
+    async def by_hand(call):
+        status = call.body["status"]
+        call.http.transport.write(
+            b"HTTP/1.1 %d X\r\n%bContent-Length: 2\r\n\r\n{}" % (status, sent)
+        )
+        await asyncio.Event().wait()
+
+    heads, upstream.behave = [], by_hand
+    for status in (200, 201):
+        reply = await (await launch()).send("/v1/anything", {"status": status})
+        assert (reply.status, reply.raw, reply.mode) == (status, b"{}", "direct")
+        varying = ("X-Batchgate-Batch-Id", "X-Batchgate-Queue-Ms", "" if sent else "Date")
+        heads.append(sorted((n, n in varying or v) for n, v in reply.headers.items()))
+    assert heads[0] == heads[1]
