@@ -19,7 +19,6 @@ from gateway.errors import Code, GatewayError
 from gateway.pipeline.accounting import Payer
 from gateway.pipeline.call import Call, Result
 from gateway.pipeline.groups import MergeableGroup
-from gateway.pipeline.isolation import is_own_fault
 from gateway.pipeline.learned_limits import TTL_MS, Size, SizedCall, SizeRefusal
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
@@ -164,9 +163,10 @@ class BatchRunner:
                 self._history.in_flight = len(running)
                 self._history.others_succeed = self._owner.sender.last_success_ms > failed_ms
                 step = next_step(failed, self._history)
+                self._group.quarantine.assign_blame(
+                    step, self._history, first.failure.cause, now_ms()
+                )
                 for members, failure in step.fail:
-                    blamed = len(members) == 1 and self._history.successes > 0
-                    failure.response.failed_batch = blamed and is_own_fault(failure.response)
                     self._answer_all(members, failure.response)
                 for members, failure in step.requeue:
                     self._answer_all(members, failure.response, failure.pause_ms)

@@ -7,9 +7,13 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from gateway.clock import now_ms
+from gateway.config.file import Tenant
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.isolation import QUARANTINE_MS, Quarantine
 from gateway.pipeline.response import Response
+from gateway.pipeline.retry import Cause, History, Step
+from gateway.pipeline.tenants import tenant_policy
 from tests.support.replica import FIXED, embed_all, inputs, when_full
 from tests.support.upstream import refusal, sse, text_for
 from tests.support.waiting import spawn, until
@@ -82,6 +86,46 @@ async def test_an_outage_puts_nobody_in_quarantine(launch, upstream):
     upstream.behave = None
     await asyncio.gather(*(embed_all(replica, [name], tenant=name) for name in "ab"))
     assert sorted(upstream.calls[-1].items) == ["a", "b"]
+
+
+def is_in_quarantine(replica, name):
+    tenant = tenant_policy(replica.gateway.settings, name, Tenant()).flow.tenant
+    return replica.planner.groups._quarantine.holds(tenant, now_ms())
+
+
+async def test_chance_failures_put_nobody_in_quarantine_and_hide_no_bad_input(launch, upstream):
+    failing_calls = set()
+
+    async def flaky(call):
+        is_bad = len(upstream.calls) in failing_calls or "bad" in call.items
+        return refusal(500) if is_bad else None
+
+    async def send_batch(texts, failing):
+        upstream.calls.clear()
+        failing_calls.clear()
+        failing_calls.update(failing)
+        replies = await asyncio.gather(*(replica.embed(text, tenant="a") for text in texts))
+        return sum(reply.status == 500 for reply in replies)
+
+    upstream.behave, replica = flaky, await launch(**FIXED)
+    assert await send_batch(inputs(4), failing={1}) == 0
+    for _ in range(3):
+        # The second call is the first member's own.
+        assert await send_batch(inputs(4), failing={1, 2}) == 1
+    assert not is_in_quarantine(replica, "a")
+    for _ in range(2):
+        assert await send_batch([*inputs(31), "bad"], failing=()) == 1
+    assert is_in_quarantine(replica, "a")
+
+
+def test_chance_failures_do_not_prolong_a_quarantine():
+    quarantine = Quarantine()
+    for _ in range(2):
+        quarantine.observe("a", Response(500, failed_batch=True), 0)
+    quarantine.observe("a", Response(500), 1)
+    quarantine.assign_blame(Step(), History(2, successes=2), Cause.OUTAGE, 2)
+    quarantine.observe("a", Response(502), QUARANTINE_MS)
+    assert quarantine.holds("a", QUARANTINE_MS) and not quarantine.holds("a", QUARANTINE_MS + 1)
 
 
 def test_quarantine_lasts_until_the_tenant_stops_failing():
