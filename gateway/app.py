@@ -1,9 +1,10 @@
-"""Wiring: start the listeners, follow the config file, drain, and stop."""
+"""Wiring: start the listeners, follow the config and key files, drain, and stop."""
 
 import asyncio
 import contextlib
 import os
 from collections.abc import Mapping
+from typing import Any
 
 import structlog
 from aiohttp import web
@@ -11,9 +12,10 @@ from aiohttp import web
 from gateway import __version__
 from gateway.admin.history import History
 from gateway.admin.routes import admin_app
-from gateway.config.file import DEFAULT, Config, load_config
+from gateway.config.file import DEFAULT, Config
 from gateway.config.memory import connection_bytes
-from gateway.config.settings import MB, PREFIX, SettingError, Settings
+from gateway.config.reloading import Reloader, Stamp
+from gateway.config.settings import MB, PREFIX, SettingError, Settings, as_variables
 from gateway.config.values import Address
 from gateway.pipeline.submit import Pipeline
 from gateway.server.handler import Handler
@@ -30,8 +32,16 @@ _QUIET_S = 0.5
 
 
 class Gateway:
-    def __init__(self, settings: Settings, config: Config, environ: Mapping[str, str]) -> None:
-        self.settings, self.config, self._environ = settings, config, environ
+    def __init__(
+        self,
+        settings: Settings,
+        config: Config,
+        environ: Mapping[str, str],
+        flags: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.settings, self.config = settings, config
+        self._reloader = Reloader(settings, environ, as_variables(flags or {}), config)
+        self._reload_asked = asyncio.Event()
         self.recorder = Recorder(debug=settings.log_level == "debug")
         self.pipeline = Pipeline(settings, self.recorder)
         self.history = History(self.recorder.metrics, self.pipeline.admission)
@@ -65,8 +75,7 @@ class Gateway:
         await _listen(self.admin, self._runners[1], settings.admin_listen, "ADMIN_LISTEN")
         self._tasks += [asyncio.create_task(each.run()) for each in (self.proxy, self.admin)]
         self._tasks.append(asyncio.create_task(self.history.run()))
-        if settings.config:
-            self._tasks.append(asyncio.create_task(self._follow_config(settings.config)))
+        self._tasks.append(asyncio.create_task(self._follow_files()))
         self.ready = True
         default, (listen, admin) = self.config.upstreams[DEFAULT], self.addresses
         log.info(
@@ -74,10 +83,16 @@ class Gateway:
             version=__version__,
             listen=f"http://{listen}",
             admin=f"http://{admin}",
-            upstream=str(BaseUrl(default.shown_url).join("/v1/...")),
+            upstream=",".join(
+                str(BaseUrl(each.shown_url).join("/v1/...")) for each in default.endpoints
+            ),
             kind=default.profile.kind,
             queue=str(settings.redis_url or "in process"),
         )
+
+    def reload(self) -> None:
+        """Reads the files again soon, whether or not they seem to have changed."""
+        self._reload_asked.set()
 
     async def drain(self) -> None:
         """Returns when nothing is open, or the time is up."""
@@ -116,42 +131,37 @@ class Gateway:
         self.config = config
         self.handler.configure(config)
 
-    async def _follow_config(self, path: str) -> None:
-        # Unknown at first: the file may have changed since it was read.
-        applied, last = None, _stamp(path)
+    async def _follow_files(self) -> None:
+        # Unknown at first: a file may have changed since it was read.
+        applied: dict[str, Stamp] = {}
+        last = self._reloader.stamps(self.config)
         while True:
-            await asyncio.sleep(_POLL_S)
-            stamp, settled = _stamp(path), last
-            last = stamp
-            # Not while it is still being written.
-            if stamp == settled and stamp != applied and self.ready:
-                applied = stamp
-                await self._reload()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_S):
+                    await self._reload_asked.wait()
+            is_asked, settled = self._reload_asked.is_set(), last
+            self._reload_asked.clear()
+            last = self._reloader.stamps(self.config)
+            # Not while one is still being written.
+            if self.ready and (is_asked or applied != last == settled):
+                applied = last
+                await self._reload(is_asked=is_asked)
             await self.pipeline.stop_retired()
 
-    async def _reload(self) -> None:
-        try:
-            config = await asyncio.to_thread(load_config, self.settings, self._environ)
-            if self.config.has_keys and not config.has_keys:
-                raise SettingError("it has no tenant keys left: restart to open the gateway to all")
-        except SettingError as error:
-            log.error("config_rejected", problem=str(error))
+    async def _reload(self, *, is_asked: bool) -> None:
+        config, problems = await asyncio.to_thread(self._reloader.reload, self.config)
+        for problem in problems:
+            log.error("config_rejected", problem=problem)
+        if problems:
             self.recorder.reloaded("rejected")
-            return
         if config != self.config or list(config.upstreams) != list(self.config.upstreams):
             await self._apply(config)
             self.recorder.reloaded("applied")
             log.info(
                 "config_reloaded", tenants=len(config.tenants), upstreams=len(config.upstreams)
             )
-
-
-def _stamp(path: str) -> tuple[int, ...]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+        elif is_asked and not problems:
+            log.info("config_unchanged")
 
 
 async def _listen(

@@ -1,3 +1,5 @@
+import socket
+
 import aiohttp
 import pytest
 import structlog
@@ -28,6 +30,20 @@ def pytest_asyncio_loop_factories(config, item):
 async def upstream():
     async with SimulatedUpstream() as server:
         yield server
+
+
+@pytest.fixture
+async def second():
+    async with SimulatedUpstream() as server:
+        yield server
+
+
+@pytest.fixture
+def refusing():
+    """The URL of a port that is held, and refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 @pytest.fixture

@@ -27,6 +27,7 @@ spec:
             - {name: BATCHGATE_UPSTREAM_URL, value: "https://api.openai.com/v1"}
             # Over all pods together. Set it to your account's limit.
             - {name: BATCHGATE_UPSTREAM_RPM, value: "3000"}
+            - {name: BATCHGATE_RETRIES, value: "3"}
             # Only this pod can reach the proxy. Probes come from outside, to the admin port.
             - {name: BATCHGATE_LISTEN, value: "127.0.0.1:8790"}
             - {name: BATCHGATE_ADMIN_LISTEN, value: "0.0.0.0:8791"}

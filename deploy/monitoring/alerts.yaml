@@ -33,6 +33,15 @@ groups:
           summary: "{{ $value | humanizePercentage }} of calls to {{ $labels.upstream }} get 429"
           description: Set BATCHGATE_UPSTREAM_RPM or _TPM to the account's limit, and check its billing.
 
+      # An ejected endpoint is tried again now and then, so the gauge does not stay at 0.
+      - alert: BatchgateEndpointEjected
+        expr: min by (job, upstream, endpoint) (min_over_time(batchgate_endpoint_up[2m])) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Endpoint {{ $labels.endpoint }} of {{ $labels.upstream }} keeps failing"
+          description: Other endpoints take its calls, if there are any. Run batchgate check.
+
       - alert: BatchgateQueueTimeouts
         expr: sum by (job, priority) (rate(batchgate_queue_timeouts_total{priority!="low"}[5m])) > 0
         for: 10m
@@ -74,5 +83,5 @@ groups:
           sum by (job, instance) (increase(batchgate_config_reloads_total{result="applied"}[1h])) > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} rejected its config file"
+          summary: "{{ $labels.instance }} rejected its config file or a key file"
           description: It keeps the last good one, but may not start again. See config_rejected in its log.

@@ -1,4 +1,4 @@
-"""`batchgate check`: show what is configured, and test the way to Redis and each upstream."""
+"""`batchgate check`: show what is configured, and test the way to Redis and each endpoint."""
 
 import asyncio
 import dataclasses
@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway.apis import anthropic, paths
 from gateway.apis.registry import find_route
+from gateway.config.endpoints import EndpointConfig
 from gateway.config.file import Config, Upstream
 from gateway.config.redis_url import RedisAddress
 from gateway.config.settings import DEFINITIONS, Settings
@@ -14,6 +15,7 @@ from gateway.scheduling.model import Limits
 from gateway.scheduling.redis.link import LinkError
 from gateway.scheduling.redis.membership import Membership
 from gateway.scheduling.redis.scripts import key_prefix
+from gateway.upstream.discovery import addresses_of
 from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.faults import is_bad_key
 
@@ -32,14 +34,7 @@ def describe(settings: Settings, config: Config) -> list[str]:
         lines.append(f"  {setting.variable:<32} {'(set, not shown)' if hidden else _shown(value)}")
     lines.append("Upstreams")
     for name, upstream in config.upstreams.items():
-        fields = dataclasses.asdict(upstream) | {
-            "url": upstream.shown_url,
-            "kind": upstream.profile.kind,
-            "api_key": upstream.api_key and "held",
-            "name": None,
-            "keep_warm_route": upstream.keep_warm_s and upstream.keep_warm_route,
-        }
-        lines.append(f"  {name!r}: {_fields(fields)}")
+        lines += _describe_upstream(name, upstream)
     lines.append(
         "Tenants (every request needs a key)"
         if config.has_keys
@@ -48,6 +43,21 @@ def describe(settings: Settings, config: Config) -> list[str]:
     for name, tenant in config.tenants.items():
         fields = dataclasses.asdict(tenant) | {"key_sha256": None, "keys": len(tenant.key_sha256)}
         lines.append(f"  {name!r}: {_fields(fields)}")
+    return lines
+
+
+def _describe_upstream(name: str, upstream: Upstream) -> list[str]:
+    fields = {"url": upstream.shown_url} | dataclasses.asdict(upstream)
+    fields |= dict.fromkeys(("name", "identity", "endpoints")) | {
+        "kind": upstream.profile.kind,
+        "api_key": any(each.api_key for each in upstream.endpoints) and "held",
+        "aliases": tuple(f"{alias}:{model}" for alias, model in upstream.aliases.items()),
+        "keep_warm_route": upstream.keep_warm_s and upstream.keep_warm_route,
+    }
+    lines = [f"  {name!r}: {_fields(fields)}"]
+    for place, each in enumerate(upstream.endpoints if upstream.is_pool else (), 1):
+        own = dataclasses.asdict(each) | {"url": each.shown_url, "api_key": each.api_key and "held"}
+        lines.append(f"    endpoint {place}: {_fields(own)}")
     return lines
 
 
@@ -66,10 +76,25 @@ def _fields(fields: dict[str, Any]) -> str:
 
 
 async def try_connections(settings: Settings, config: Config) -> list[tuple[bool, str]]:
-    tries = [_try_upstream(upstream) for upstream in config.upstreams.values()]
+    configured = [(u, each) for u in config.upstreams.values() for each in u.endpoints]
+    found = await asyncio.gather(*(_addresses(each) for _, each in configured))
+    unknown = [
+        (False, f"Upstream {each.shown_url}: its name has no address")
+        for (_, each), addresses in zip(configured, found, strict=True)
+        if not addresses
+    ]
+    tries = [
+        _try_endpoint(upstream, each, address)
+        for (upstream, each), addresses in zip(configured, found, strict=True)
+        for address in addresses
+    ]
     if settings.redis_url:
         tries.append(_try_redis(settings.redis_url))
-    return await asyncio.gather(*tries)
+    return unknown + await asyncio.gather(*tries)
+
+
+async def _addresses(config: EndpointConfig) -> list[str]:
+    return await addresses_of(config.host) if config.uses_dns else [""]
 
 
 async def _try_redis(address: RedisAddress) -> tuple[bool, str]:
@@ -83,10 +108,14 @@ async def _try_redis(address: RedisAddress) -> tuple[bool, str]:
     return True, f"Redis {address}: runs the queue's script"
 
 
-async def _try_upstream(upstream: Upstream) -> tuple[bool, str]:
+async def _try_endpoint(
+    upstream: Upstream, config: EndpointConfig, address: str
+) -> tuple[bool, str]:
     """Asks for the model list, which costs nothing."""
-    endpoint = Endpoint(upstream.url, upstream.api_key, upstream.profile, _TIMEOUT_S)
-    client, label = endpoint.client, f"Upstream {upstream.shown_url}"
+    endpoint = Endpoint(upstream, config, _TIMEOUT_S, address)
+    client, label = endpoint.client, f"Upstream {config.shown_url}"
+    label += f" at {address}" if address else ""
+    label += f" with {config.api_key_env}" if upstream.is_pool and config.api_key_env else ""
     version = anthropic.MESSAGES.required_headers if upstream.profile.kind == "anthropic" else ()
     headers = endpoint.authorised(find_route("GET", paths.MODEL_LIST).api, version)
     try:
@@ -100,7 +129,7 @@ async def _try_upstream(upstream: Upstream) -> tuple[bool, str]:
     finally:
         await client.close()
     status = response.status
-    if upstream.api_key and is_bad_key(status, response.decoded(body), upstream.profile):
+    if config.api_key and is_bad_key(status, response.decoded(body), upstream.profile):
         return False, f"{label}: refuses the key ({status} for the model list)"
-    note = "; callers bring their own keys" if status in (401, 403) and not upstream.api_key else ""
+    note = "; callers bring their own keys" if status in (401, 403) and not config.api_key else ""
     return status < 500 or status == 501, f"{label}: answers {status} for the model list{note}"

@@ -11,8 +11,9 @@ import resource
 import secrets
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import structlog
 import uvloop
@@ -39,7 +40,7 @@ log = structlog.get_logger()
 
 _COMMANDS = {
     "serve": "run the gateway (the default)",
-    "check": "validate and print the configuration, and test the way to Redis and the upstreams",
+    "check": "validate and print the configuration, and test the way to Redis and each endpoint",
     "keygen": "make a tenant key and its hash",
     "compare": "replay your own requests side by side and merged, to see whether merging pays",
 }
@@ -107,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for warning in _warnings(settings, config):
             log.warning("setting", problem=warning)
         _allow_many_sockets()
-        uvloop.run(_serve(settings, config))
+        uvloop.run(_serve(settings, config, vars(args)))
     except SettingError as error:
         print(f"batchgate: {error}", file=sys.stderr)
         # A misspelt name is the usual reason for a missing setting.
@@ -158,12 +159,13 @@ def _allow_many_sockets() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-async def _serve(settings: Settings, config: Config) -> None:
-    gateway = Gateway(settings, config, os.environ)
+async def _serve(settings: Settings, config: Config, flags: Mapping[str, Any]) -> None:
+    gateway = Gateway(settings, config, os.environ, flags)
     export = Export(gateway.recorder, partial(collect, gateway))
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.reload)
     try:
         export.start()
         await gateway.start()

@@ -2,32 +2,34 @@
 
 import hashlib
 import math
-import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn
-from urllib.parse import urlsplit
+from typing import Any
 
-from gateway.config import query, values
-from gateway.config.profiles import Profile, profile_for
+from gateway.config import values
+from gateway.config.endpoints import EndpointConfig, conflict_among
+from gateway.config.profiles import Profile
 from gateway.config.settings import (
-    BATCH_SIZES,
-    COMPOSITE_MODES,
     PREFIX,
-    QUEUE_TIMEOUTS_MS,
-    UPSTREAM_KINDS,
-    WAITS_MS,
     SettingError,
     Settings,
     did_you_mean,
     read_secret,
     read_text,
 )
-from gateway.config.values import Kind, number, one_of, whole
+from gateway.config.tables import ENDPOINT_KEYS, TENANT_KEYS, UPSTREAM_KEYS, Mistake, read_table
 
 DEFAULT = "default"
+# The keys of an upstream that, for the default one, are settings.
+_SETTINGS = {
+    **{key: f"upstream_{key}" for key in ("url", "kind", "rpm", "tpm")},
+    **{key: key for key in ("max_in_flight", "endpoint_max_in_flight", "reserved_high", "retries")},
+    **{key: key for key in ("max_batch_size", "max_batch_tokens", "max_wait_ms")},
+    "api_key_env": "upstream_api_key",
+}
+_INHERITED = ("max_batch_size", "max_wait_ms", "retries")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,16 +50,22 @@ class Tenant:
     isolate: bool = False
     composite: str | None = None
     upstreams: tuple[str, ...] | None = None
+    models: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Upstream:
     name: str
-    url: str
+    endpoints: tuple[EndpointConfig, ...]
+    # Replicas that agree on this and on the name share a queue, and a reload keeps it. It is the
+    # URL, except for a pool in the file, whose endpoints may change.
+    identity: str = field(repr=False)
     kind: str = "auto"
     models: tuple[str, ...] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)
     api_key_env: str | None = None
-    api_key: str | None = field(default=None, repr=False)
+    retries: int = 0
+    endpoint_max_in_flight: int | None = None
     rpm: float | None = None
     tpm: int | None = None
     max_in_flight: int | None = None
@@ -72,16 +80,28 @@ class Upstream:
 
     @property
     def profile(self) -> Profile:
-        return profile_for(self.kind, urlsplit(self.url).hostname or "")
+        return self.endpoints[0].profile(self.kind)
+
+    @property
+    def is_pool(self) -> bool:
+        return len(self.endpoints) > 1 or self.endpoints[0].uses_dns
 
     @property
     def holds_key(self) -> bool:
-        return bool(self.api_key) or query.holds_key(self.url)
+        return any(endpoint.holds_key for endpoint in self.endpoints)
+
+    @property
+    def takes_callers_key(self) -> bool:
+        return self.name == DEFAULT and not self.endpoints[0].api_key
+
+    @property
+    def lowest_tpm(self) -> int | None:
+        """Of the token limits that one call may count against."""
+        return min(filter(None, (self.tpm, *(each.tpm for each in self.endpoints))), default=None)
 
     @property
     def shown_url(self) -> str:
-        """Without its query, which may hold a key."""
-        return self.url.partition("?")[0]
+        return ",".join(endpoint.shown_url for endpoint in self.endpoints)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +109,8 @@ class Config:
     tenants: Mapping[str, Tenant]
     # The default upstream is last, so the first whose models match takes a request.
     upstreams: Mapping[str, Upstream]
+    # What it was read from.
+    text: str = field(default="", compare=False, repr=False)
 
     @property
     def has_keys(self) -> bool:
@@ -103,89 +125,28 @@ class Config:
     def variables(self) -> set[str]:
         """The environment variables that the file names."""
         named = [tenant.key_env for tenant in self.tenants.values()]
-        named += [upstream.api_key_env for upstream in self.upstreams.values()]
+        for upstream in self.upstreams.values():
+            named += [upstream.api_key_env, *(each.api_key_env for each in upstream.endpoints)]
         return {name for name in named if name}
-
-
-def _matching(pattern: str, allowed: str) -> Kind:
-    def parse(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError
-        return text
-
-    return Kind(allowed, parse)
-
-
-_VARIABLE = _matching(r"[A-Za-z_]\w*", "the name of an environment variable, not the key itself")
-_DIGEST = _matching(r"[0-9a-fA-F]{64}", "64 hex digits, as `batchgate keygen` prints them")
-_NAME = _matching(r".+", "a name")
-
-# For each key: what it takes, and its TOML type. A tuple is a list of strings.
-_Keys = Mapping[str, tuple[Kind, type]]
-_TENANT_KEYS: _Keys = {
-    "key_env": (_VARIABLE, str),
-    "key_sha256": (_DIGEST, tuple),
-    "weight": (number(0.001, 100_000), float),
-    "priority": (one_of("high", "normal", "low"), str),
-    "max_priority": (one_of("high", "normal", "low"), str),
-    "queue_timeout_ms": (QUEUE_TIMEOUTS_MS, int),
-    "rpm": (number(0.01), float),
-    "tpm": (whole(1), int),
-    "max_in_flight": (whole(1), int),
-    "max_queued": (whole(1), int),
-    "latency_ms": (number(1), float),
-    "isolate": (values.BOOLEAN, bool),
-    "composite": (COMPOSITE_MODES, str),
-    "upstreams": (_NAME, tuple),
-}
-_UPSTREAM_KEYS: _Keys = {
-    "url": (values.HTTP_URL, str),
-    "models": (_NAME, tuple),
-    "api_key_env": (_VARIABLE, str),
-    "kind": (UPSTREAM_KINDS, str),
-    "rpm": (number(0.01), float),
-    "tpm": (whole(1), int),
-    "max_in_flight": (whole(1), int),
-    "reserved_high": (whole(0), int),
-    "max_batch_size": (BATCH_SIZES, int),
-    "max_batch_tokens": (whole(1), int),
-    "max_wait_ms": (WAITS_MS, float),
-    "fallback": (_NAME, str),
-    "keep_warm_s": (number(0.1), float),
-    "keep_warm_model": (_NAME, str),
-    "keep_warm_route": (one_of("chat", "completions", "embeddings", "messages"), str),
-}
-# A key pasted into one of these must not be echoed.
-_UNSHOWN = ("key_env", "key_sha256", "api_key_env", "url")
 
 
 def key_digest(key: str) -> str:
     return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
 
 
-def load_config(settings: Settings, environ: Mapping[str, str]) -> Config:
-    """Raises SettingError."""
-    default = Upstream(
-        DEFAULT,
-        settings.upstream_url,
-        settings.upstream_kind,
-        api_key=settings.upstream_api_key,
-        rpm=settings.upstream_rpm,
-        tpm=settings.upstream_tpm,
-        max_in_flight=settings.max_in_flight,
-        reserved_high=settings.reserved_high,
-        max_batch_size=settings.max_batch_size,
-        max_batch_tokens=settings.max_batch_tokens,
-        max_wait_ms=settings.max_wait_ms,
-    )
-    if not _leaves_a_slot(default):
-        raise SettingError(
-            f"{PREFIX}RESERVED_HIGH={settings.reserved_high} is not allowed: "
-            f"it must be less than {PREFIX}MAX_IN_FLIGHT, which must be set"
-        )
-    config = Config({}, {DEFAULT: default})
+def load_config(settings: Settings, environ: Mapping[str, str], text: str | None = None) -> Config:
+    """`text` is used in place of what the config file holds now. Raises SettingError."""
+    config = Config({}, {DEFAULT: _default_upstream(settings)})
     if settings.config:
-        config = _File(settings.config, environ).read(default)
+        try:
+            config = _File(environ, config.upstreams[DEFAULT]).read(Path(settings.config), text)
+        except Mistake as mistake:
+            raise SettingError(f"{PREFIX}CONFIG={settings.config}: {mistake}") from None
+    if not _leaves_a_slot(config.upstreams[DEFAULT]):
+        raise SettingError(
+            f"{PREFIX}RESERVED_HIGH={settings.reserved_high} is not allowed: it must be less than "
+            f"{PREFIX}MAX_IN_FLIGHT or the endpoints' limits together, one of which must be set"
+        )
     holds_key = any(upstream.holds_key for upstream in config.upstreams.values())
     guarded = config.has_keys or settings.listen.is_loopback or settings.allow_anonymous
     if holds_key and not guarded:
@@ -196,135 +157,169 @@ def load_config(settings: Settings, environ: Mapping[str, str]) -> Config:
     return config
 
 
+def _default_upstream(settings: Settings) -> Upstream:
+    fields = {key: getattr(settings, setting) for key, setting in _SETTINGS.items()}
+    urls, key = values.split_urls(fields.pop("url")), fields.pop("api_key_env")
+    limit = settings.endpoint_max_in_flight
+    endpoints = tuple(EndpointConfig(url, api_key=key, max_in_flight=limit) for url in urls)
+    if conflict := conflict_among(endpoints, settings.upstream_kind, f"{PREFIX}UPSTREAM_KIND"):
+        raise SettingError(f"{PREFIX}UPSTREAM_URL {conflict}")
+    return Upstream(DEFAULT, endpoints, ",".join(sorted(url.rstrip("/") for url in urls)), **fields)
+
+
 def _leaves_a_slot(upstream: Upstream) -> bool:
-    return upstream.reserved_high < (upstream.max_in_flight or 1)
+    # DNS may give any number of endpoints.
+    limits = [
+        each.max_in_flight * (math.inf if each.uses_dns else 1)
+        for each in upstream.endpoints
+        if each.max_in_flight
+    ]
+    summed = sum(limits) if len(limits) == len(upstream.endpoints) else None
+    return upstream.reserved_high < min(filter(None, (upstream.max_in_flight, summed)), default=1)
 
 
 class _File:
-    def __init__(self, path: str, environ: Mapping[str, str]) -> None:
-        self._path, self._environ = path, environ
+    """Its methods raise Mistake."""
 
-    def _refuse(self, problem: str) -> NoReturn:
-        raise SettingError(f"{PREFIX}CONFIG={self._path}: {problem}") from None
+    def __init__(self, environ: Mapping[str, str], default: Upstream) -> None:
+        self._environ, self._default = environ, default
 
-    def read(self, default: Upstream) -> Config:
+    def read(self, path: Path, text: str | None) -> Config:
         try:
-            document = tomllib.loads(read_text(Path(self._path)))
+            text = read_text(path) if text is None else text
+            document = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:
-            self._refuse(f"is not valid TOML: {error}")
+            raise Mistake(f"is not valid TOML: {error}") from None
         except RecursionError:
-            self._refuse("is not valid TOML: it is nested too deeply")
+            raise Mistake("is not valid TOML: it is nested too deeply") from None
         except ValueError as error:
-            self._refuse(str(error))
+            raise Mistake(str(error)) from None
         sections = ("tenants", "upstreams")
         for name, section in document.items():
             if name not in sections or type(section) is not dict:
                 hint = did_you_mean(name, set(sections) - {name})
-                self._refuse(
+                raise Mistake(
                     f"{name!r} is not allowed: use [tenants.NAME] or [upstreams.NAME]{hint}"
                 )
-        upstreams = {
-            name: self._upstream(name, table, default)
-            for name, table in document.get("upstreams", {}).items()
-        }
+        tables = document.get("upstreams", {})
+        default = self._default_with(tables.pop(DEFAULT, {}))
+        upstreams = {name: self._upstream(name, table) for name, table in tables.items()}
         tenants = {
             name: self._tenant(name, table) for name, table in document.get("tenants", {}).items()
         }
-        config = Config(tenants, upstreams | {DEFAULT: default})
-        self._check_references(config)
+        config = Config(tenants, upstreams | {DEFAULT: default}, text)
+        _check_references(config)
         return config
-
-    def _table(self, where: str, table: Any, keys: _Keys) -> dict[str, Any]:
-        if type(table) is not dict:
-            self._refuse(f"{where} must be a table, written [{where}]")
-        for key in table:
-            if key not in keys:
-                allowed = ", ".join(keys)
-                self._refuse(
-                    f"{where}.{key} is not a key. Allowed: {allowed}{did_you_mean(key, keys)}"
-                )
-        return {key: self._value(where, key, value, *keys[key]) for key, value in table.items()}
-
-    def _value(self, where: str, key: str, value: Any, kind: Kind, wanted: type) -> Any:
-        try:
-            if wanted is tuple:
-                entries = [value] if type(value) is str else value
-                # An empty list of keys would quietly leave the gateway open.
-                if type(entries) is list and set(map(type, entries)) == {str}:
-                    return tuple(map(kind.parse, entries))
-            elif type(value) is wanted or (type(value), wanted) == (int, float):
-                return kind.parse(str(value))
-        except ValueError:
-            pass
-        shown = "" if key in _UNSHOWN else f" = {value!r}"
-        allowed = (
-            f"a list of one or more strings, each {kind.allowed}"
-            if wanted is tuple
-            else kind.allowed
-        )
-        quotes = ", without quotes" if type(value) is str and wanted in (int, float, bool) else ""
-        return self._refuse(f"{where}.{key}{shown} is not allowed: it must be {allowed}{quotes}")
 
     def _secret(self, where: str, variable: str) -> str:
         secret = read_secret(self._environ, variable)
         # Variables are upper case by custom. Anything else may be a pasted key.
         named = variable if variable.isupper() else "the variable that it names"
         if not secret:
-            self._refuse(f"{where}: {named} is not set")
+            raise Mistake(f"{where}: {named} is not set")
         try:
             return str(values.KEY.parse(secret))
         except ValueError:
-            self._refuse(f"{where}: {named} must be {values.KEY.allowed}")
+            raise Mistake(f"{where}: {named} must be {values.KEY.allowed}") from None
 
     def _tenant(self, name: str, table: Any) -> Tenant:
         where = f"tenants.{name}"
-        fields = self._table(where, table, _TENANT_KEYS)
-        tenant = Tenant(**{"max_priority": "normal", **fields})
+        tenant = Tenant(**{"max_priority": "normal", **read_table(where, table, TENANT_KEYS)})
         digests = [digest.lower() for digest in tenant.key_sha256]
         if tenant.key_env:
             digests.append(key_digest(self._secret(f"{where}.key_env", tenant.key_env)))
         return replace(tenant, key_sha256=tuple(dict.fromkeys(digests)))
 
-    def _upstream(self, name: str, table: Any, default: Upstream) -> Upstream:
-        where = f"upstreams.{name}"
-        if name == DEFAULT:
-            self._refuse(f"{where} is {PREFIX}UPSTREAM_URL: choose another name")
-        fields = self._table(where, table, _UPSTREAM_KEYS)
-        if "url" not in fields:
-            self._refuse(f"{where}.url is missing: it must be {values.HTTP_URL.allowed}")
-        inherited: dict[str, Any] = {
-            "max_batch_size": default.max_batch_size,
-            "max_wait_ms": default.max_wait_ms,
-        }
-        upstream = Upstream(name, **(inherited | fields))
-        if bool(upstream.keep_warm_s) != bool(upstream.keep_warm_model):
-            self._refuse(f"{where}: keep_warm_s and keep_warm_model must be set together")
-        if not _leaves_a_slot(upstream):
-            self._refuse(
-                f"{where}.reserved_high must be less than max_in_flight, which must be set"
+    def _upstream(self, name: str, table: Any) -> Upstream:
+        where, default = f"upstreams.{name}", self._default
+        fields = {key: getattr(default, key) for key in _INHERITED}
+        fields |= read_table(where, table, UPSTREAM_KEYS)
+        url, tables = fields.pop("url", None), fields.pop("endpoints", None)
+        if url and tables:
+            raise Mistake(f"{where} has both url and endpoints: it must have one of them")
+        if not (url or tables):
+            raise Mistake(
+                f"{where}.url is missing: it must be {values.UPSTREAM_URLS.allowed}, "
+                f"unless there are [[{where}.endpoints]]"
             )
-        if upstream.api_key_env:
-            key = self._secret(f"{where}.api_key_env", upstream.api_key_env)
-            upstream = replace(upstream, api_key=key)
+        variable, limit = fields.get("api_key_env"), fields.get("endpoint_max_in_flight")
+        key = variable and self._secret(f"{where}.api_key_env", variable)
+        shared = EndpointConfig("", variable, key, max_in_flight=limit)
+        tables = tables or [{"url": each} for each in values.split_urls(url)]
+        endpoints = self._endpoints(where, tables, shared)
+        identity = url if url and len(endpoints) == 1 else f"a pool beside {default.identity}"
+        upstream = _checked(Upstream(name, endpoints, identity, **fields), f"{where}.kind")
+        if not _leaves_a_slot(upstream):
+            raise Mistake(
+                f"{where}.reserved_high must be less than max_in_flight or the endpoints' limits "
+                "together, one of which must be set"
+            )
         return upstream
 
-    def _check_references(self, config: Config) -> None:
-        for name, upstream in config.upstreams.items():
-            others = [other for other in config.upstreams if other != name]
-            if upstream.fallback not in (None, *others):
-                self._refuse(
-                    f"upstreams.{name}.fallback = {upstream.fallback!r} is not allowed: "
-                    f"it must be one of {', '.join(others)}"
+    def _default_with(self, table: Any) -> Upstream:
+        where, default = f"upstreams.{DEFAULT}", self._default
+        for key in table if type(table) is dict else ():
+            if key in _SETTINGS:
+                own = ", ".join(each for each in UPSTREAM_KEYS if each not in _SETTINGS)
+                variable = PREFIX + _SETTINGS[key].upper()
+                raise Mistake(f"{where}.{key} is not allowed: set {variable}. Allowed: {own}")
+        fields = read_table(where, table, UPSTREAM_KEYS)
+        if "endpoints" in fields:
+            endpoints = self._endpoints(where, fields["endpoints"], default.endpoints[0])
+            listed = {each.identity[0] for each in endpoints}
+            if any(each.identity[0] not in listed for each in default.endpoints):
+                raise Mistake(f"{where}.endpoints must include each URL of {PREFIX}UPSTREAM_URL")
+            if len({bool(each.api_key) for each in endpoints}) > 1:
+                raise Mistake(
+                    f"{where}.endpoints must all have an api_key_env, or none: "
+                    "a caller's own key goes to all of them or to none"
                 )
-        owners: dict[str, str] = {}
-        for name, tenant in config.tenants.items():
-            for unknown in set(tenant.upstreams or ()) - set(config.upstreams):
-                self._refuse(
-                    f"tenants.{name}.upstreams names {unknown!r}: "
-                    f"each must be one of {', '.join(config.upstreams)}"
+            fields["endpoints"] = endpoints
+        return _checked(replace(default, **fields), f"{PREFIX}UPSTREAM_KIND")
+
+    def _endpoints(
+        self, upstream: str, tables: list[Any], shared: EndpointConfig
+    ) -> tuple[EndpointConfig, ...]:
+        """`shared` has the key and the limit of those that set none."""
+        endpoints = []
+        for place, table in enumerate(tables, 1):
+            where = f"{upstream}.endpoints[{place}]"
+            fields = read_table(where, table, ENDPOINT_KEYS)
+            if "url" not in fields:
+                raise Mistake(f"{where}.url is missing: it must be {values.ENDPOINT_URL.allowed}")
+            if variable := fields.get("api_key_env"):
+                fields["api_key"] = self._secret(f"{where}.api_key_env", variable)
+            endpoints.append(replace(shared, **fields))
+        return tuple(endpoints)
+
+
+def _checked(upstream: Upstream, kind_key: str) -> Upstream:
+    where = f"upstreams.{upstream.name}"
+    if conflict := conflict_among(upstream.endpoints, upstream.kind, kind_key):
+        raise Mistake(f"{where} {conflict}")
+    if bool(upstream.keep_warm_s) != bool(upstream.keep_warm_model):
+        raise Mistake(f"{where}: keep_warm_s and keep_warm_model must be set together")
+    return upstream
+
+
+def _check_references(config: Config) -> None:
+    for name, upstream in config.upstreams.items():
+        others = [other for other in config.upstreams if other != name]
+        if upstream.fallback not in (None, *others):
+            allowed = f"one of {', '.join(others)}" if others else "another upstream in this file"
+            raise Mistake(
+                f"upstreams.{name}.fallback = {upstream.fallback!r} is not allowed: "
+                f"it must be {allowed}"
+            )
+    owners: dict[str, str] = {}
+    for name, tenant in config.tenants.items():
+        for unknown in set(tenant.upstreams or ()) - set(config.upstreams):
+            raise Mistake(
+                f"tenants.{name}.upstreams names {unknown!r}: "
+                f"each must be one of {', '.join(config.upstreams)}"
+            )
+        for digest in tenant.key_sha256:
+            if owners.setdefault(digest, name) != name:
+                raise Mistake(
+                    f"tenants.{name} needs its own key, not that of tenants.{owners[digest]}"
                 )
-            for digest in tenant.key_sha256:
-                if owners.setdefault(digest, name) != name:
-                    self._refuse(
-                        f"tenants.{name} needs its own key, not that of tenants.{owners[digest]}"
-                    )

@@ -21,6 +21,7 @@ UPSTREAM_KINDS = one_of("auto", *PROFILES)
 COMPOSITE_MODES = one_of("off", "request", "auto", "always")
 BATCH_SIZES = whole(1, 4096)
 WAITS_MS = number(0, 600_000)
+RETRY_COUNTS = whole(0, 100)
 QUEUE_TIMEOUTS_MS = whole(1, 86_400_000)
 
 # What Kubernetes injects for a Service named batchgate or batchgate-something.
@@ -55,7 +56,11 @@ def _setting(kind: Kind, default: str | None, meaning: str, *, secret: bool = Fa
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    upstream_url: str = _setting(values.HTTP_URL, None, "Base URL of the LLM API. Required.")
+    upstream_url: str = _setting(
+        values.UPSTREAM_URLS,
+        None,
+        "Base URL of the LLM API, or of each server of a pool. Required.",
+    )
     upstream_kind: str = _setting(
         UPSTREAM_KINDS, "auto", "Whose caps and quirks apply. auto goes by the host name."
     )
@@ -107,6 +112,15 @@ class Settings:
         whole(1), None, "Upstream calls at once, streams included, over all replicas."
     )
     reserved_high: int = _setting(whole(0), "0", "How many of those only high priority may use.")
+    endpoint_max_in_flight: int | None = _setting(
+        whole(1), None, "Calls at once on each endpoint. The pool's limit follows the healthy ones."
+    )
+    retries: int = _setting(
+        RETRY_COUNTS,
+        "0",
+        "How often a request is sent again after a temporary 429, a 5xx or a lost connection. "
+        "Above 0, every request also waits out the upstream's pauses.",
+    )
     high_latency_ms: float = _setting(
         number(1), "500", "The latency target of high priority requests."
     )
@@ -185,12 +199,13 @@ def add_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = No
             )
 
 
+def as_variables(flags: Mapping[str, Any]) -> dict[str, str]:
+    return {PREFIX + name.upper(): text for name, text in flags.items() if type(text) is str}
+
+
 def load_settings(environ: Mapping[str, str], flags: Mapping[str, Any] | None = None) -> Settings:
     """`flags` is the parsed command line, as `vars(args)`."""
-    flagged = {
-        PREFIX + name.upper(): text for name, text in (flags or {}).items() if type(text) is str
-    }
-    chosen = {}
+    flagged, chosen = as_variables(flags or {}), {}
     for setting in DEFINITIONS:
         read = read_secret if setting.secret else _read_variable
         text = read(flagged, setting.variable) or read(environ, setting.variable)
@@ -199,7 +214,7 @@ def load_settings(environ: Mapping[str, str], flags: Mapping[str, Any] | None = 
     settings = Settings(**chosen)
     if not settings.upstream_url:
         raise SettingError(
-            f"{PREFIX}UPSTREAM_URL is not set: it must be {values.HTTP_URL.allowed}, "
+            f"{PREFIX}UPSTREAM_URL is not set: it must be an http:// or https:// URL, "
             "such as https://api.openai.com/v1"
         )
     _require_certificates(settings, environ)
@@ -215,7 +230,7 @@ def _require_certificates(settings: Settings, environ: Mapping[str, str]) -> Non
     """OpenSSL ignores a missing file, and every connection then fails."""
     options = settings.redis_url.options if settings.redis_url else {}
     paths = {f"{PREFIX}REDIS_URL: {name}": options[name] for name in options if name[:4] == "ssl_"}
-    if settings.upstream_url.lower().startswith("https"):
+    if "https://" in settings.upstream_url.lower():
         paths["SSL_CERT_FILE"] = environ.get("SSL_CERT_FILE", "")
     for name, path in paths.items():
         if path and not os.access(path, os.R_OK):
@@ -227,7 +242,9 @@ def _parse(setting: Definition, text: str) -> Any:
         return setting.kind.parse(text)
     except ValueError:
         # A URL can carry a key in its login or its query.
-        hidden = setting.secret or (setting.kind is values.HTTP_URL and re.search("[@?]", text))
+        hidden = setting.secret or (
+            setting.kind is values.UPSTREAM_URLS and re.search("[@?]", text)
+        )
         shown = " (value not shown)" if hidden else f"={text!r}"
         raise SettingError(
             f"{setting.variable}{shown} is not allowed: it must be {setting.kind.allowed}"
@@ -238,10 +255,14 @@ def _read_variable(environ: Mapping[str, str], variable: str) -> str:
     return environ.get(variable, "").strip()
 
 
+def secret_path(environ: Mapping[str, str], variable: str) -> str:
+    return values.unquoted(_read_variable(environ, f"{variable}_FILE"))
+
+
 def read_secret(environ: Mapping[str, str], variable: str) -> str:
     """The variable's value, or the text of the file that `<variable>_FILE` names, or ""."""
     text = _read_variable(environ, variable)
-    path = values.unquoted(_read_variable(environ, f"{variable}_FILE"))
+    path = secret_path(environ, variable)
     if not path:
         return text
     if text:

@@ -2,9 +2,14 @@
 
 import ipaddress
 import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+
+DNS_PREFIX = "dns+"
+# A comma may also be part of a path or a query.
+_URL_SEPARATOR = re.compile(r"\s*,\s*(?=[A-Za-z][A-Za-z0-9+.-]*://)")
 
 
 class Kind(NamedTuple):
@@ -86,12 +91,22 @@ def _host(name: str) -> str:
     return name
 
 
-def _http_url(text: str) -> str:
+def _endpoint_url(text: str) -> str:
     parts = urlsplit(text)
-    _require(parts.scheme in ("http", "https") and parts.hostname and parts.port != 0)
+    scheme = parts.scheme.removeprefix(DNS_PREFIX)
+    _require(scheme in ("http", "https") and parts.hostname and parts.port != 0)
     _host(parts.hostname or "")
     _require(parts.username is None and not parts.fragment and _is_token(text))
+    _require("," not in parts.netloc and len(split_urls(text)) == 1)
     return text
+
+
+def split_urls(text: str) -> list[str]:
+    return _URL_SEPARATOR.split(text)
+
+
+def _upstream_urls(text: str) -> str:
+    return ",".join(map(_endpoint_url, split_urls(text)))
 
 
 def _is_token(text: str) -> bool:
@@ -116,7 +131,12 @@ def _paths(text: str) -> tuple[str, ...]:
 TEXT = Kind("any text", str)
 BOOLEAN = Kind("true or false", _boolean)
 ADDRESS = Kind("host:port, such as 127.0.0.1:8790", _address)
-HTTP_URL = Kind("an http:// or https:// URL with no password in it", _http_url)
+ENDPOINT_URL = Kind(
+    "an http:// or https:// URL with no password in it, with dns+ before it for each address of "
+    "its host",
+    _endpoint_url,
+)
+UPSTREAM_URLS = Kind(f"{ENDPOINT_URL.allowed}, or several separated by commas", _upstream_urls)
 KEY = Kind("printable ASCII with no spaces", _key)
 NAMES = Kind("names separated by commas; * matches anything", _names)
 PATHS = Kind("paths that start with /, separated by commas; * matches anything", _paths)

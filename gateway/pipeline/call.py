@@ -16,6 +16,8 @@ from gateway.scheduling.adaptive.controller import Controller
 from gateway.scheduling.adaptive.latency import Sample
 from gateway.scheduling.model import Permit
 from gateway.upstream.client import Body
+from gateway.upstream.endpoint import Endpoint
+from gateway.upstream.faults import Verdict
 from gateway.upstream.headers import Header
 
 
@@ -47,6 +49,19 @@ class Call(msgspec.Struct):
     # The adaptive controller that is to learn from it, and then what it learned.
     controller: Controller | None = None
     sample: Sample | None = None
+    # The rest is set only where a call may be sent again, or to another endpoint.
+    scope: str = ""
+    # Its estimate, if the endpoint's own token limit was charged with it.
+    tokens: int = 0
+    # An error is read whole, and not relayed, so that the call can be given up.
+    holds_errors: bool = False
+    # The only endpoint that it may go to, if it keeps state there.
+    among: tuple[Endpoint, ...] = ()
+    # Of its requests' earlier attempts: where they failed, how many were retries, and whether any
+    # may have reached the upstream.
+    failed_on: tuple[Endpoint, ...] = ()
+    retries: int = 0
+    was_sent: bool = False
 
 
 class Result(msgspec.Struct):
@@ -67,6 +82,12 @@ class Result(msgspec.Struct):
     # The call goes on until this is closed.
     relay: Relay | None = None
     response_bytes: int = 0
+    verdict: Verdict = Verdict.ANSWERED
+    # For a temporary 429: the wait that it asks for, and whether an earlier one's was not yet over.
+    pause_ms: float = 0
+    was_paused: bool = False
+    # From the start of its last attempt until `send` returned.
+    took_ms: float = 0
 
 
 def outcome_of(status: int) -> CallOutcome:

@@ -7,7 +7,7 @@ response to its waiter, here or at another replica.
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
 from typing import Any, cast
 
@@ -22,14 +22,17 @@ from gateway.config.settings import Settings
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.accounting import Ledger, follow_up_flow, retry_flow
 from gateway.pipeline.admission import AdmissionControl
+from gateway.pipeline.call import Call
 from gateway.pipeline.groups import MergeableGroup, oversized_group, permit_group
 from gateway.pipeline.pacing import limits_of
+from gateway.pipeline.placement import affinity_of, estimated_tokens, on_own_endpoint
 from gateway.pipeline.redaction import redacted, shareable
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Response
 from gateway.pipeline.retry import may_requeue
 from gateway.pipeline.runner import BatchRunner, Member
 from gateway.pipeline.sender import Sender
+from gateway.pipeline.tenants import fleet_key, has_quota
 from gateway.pipeline.waiters import BatchWaiter, Deadlines, RequestWaiter, State, Waiter
 from gateway.pipeline.wire import RemoteRequest, RemoteResult, pack_request, unpack_request
 from gateway.scheduling.adaptive.latency import Sample
@@ -63,14 +66,17 @@ class Dispatcher:
     ) -> None:
         self.upstream, self.recorder = upstream, recorder
         self.max_pause_ms: float = settings.queue_timeout_ms
-        limits = limits_of(upstream)
+        limits = limits_of(upstream, upstream.endpoints)
         self.redis: RedisScheduler | None = None
         if settings.redis_url:
-            prefix = key_prefix(upstream.name, upstream.url)
+            prefix = key_prefix(upstream.name, upstream.identity)
             self.redis = RedisScheduler(settings.redis_url, prefix, limits, self)
         self.scheduler: Scheduler = self.redis or LocalScheduler(Queue(limits), self)
         self.ledger = Ledger(self.scheduler, recorder)
-        self.sender = Sender(upstream, settings, self.ledger, recorder)
+        self.sender = Sender(upstream, settings, self, self._follow_sender)
+        # They are told when an endpoint has come, gone, been ejected or been restored.
+        self.watchers: list[Callable[[], None]] = []
+        self._limits, self._fleet_key = limits, fleet_key(settings)
         self.batches: dict[str, BatchRunner] = {}
         self._admission, self._deadlines = admission, Deadlines(self.scheduler.expire)
         # The latest 429 of each scope, and when its pause ends.
@@ -78,20 +84,31 @@ class Dispatcher:
         # The last batch of another replica's that the controller learned from.
         self._sampled_id = ""
         self._loop = asyncio.get_running_loop()
+        self.reconfigure(upstream)
 
     def reconfigure(self, upstream: Upstream) -> None:
-        """For a change that leaves its URL and kind as they are."""
+        """For a change that leaves its identity and kind as they are."""
         self.upstream = upstream
         self.sender.reconfigure(upstream)
-        self.scheduler.set_limits(self.sender.limits)
+
+    def _follow_sender(self) -> None:
+        if self.sender.limits != self._limits:
+            self._limits = self.sender.limits
+            self.scheduler.set_limits(self._limits)
+        for watcher in self.watchers:
+            watcher()
+
+    async def start(self) -> None:
+        await self.sender.pool.start()
+        await self.scheduler.start()
 
     async def stop(self) -> None:
         tasks = [runner.task for runner in self.batches.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self.sender.pool.stop()
         await self.scheduler.stop()
-        await self.sender.endpoint.client.close()
 
     # What requests and runners wait for.
 
@@ -129,17 +146,21 @@ class Dispatcher:
 
     def is_limited(self, request: Request) -> bool:
         """Whether a call of this request alone needs a permit."""
-        tenant, api = request.head.tenant, request.head.route.api
-        has_quota = tenant.flow.request_ms or tenant.flow.token_ms or tenant.flow.max_in_flight
-        return api.runs_model and bool(has_quota or any(self.sender.limits))
+        head = request.head
+        is_limited = any(self._limits) or self.upstream.retries or has_quota(head.tenant.flow)
+        return head.route.api.runs_model and bool(is_limited)
 
     async def permit(self, request: Request) -> Permit:
         """For a call of this request alone. The caller must close it. Raises GatewayError."""
-        flow, timeout_ms = request.flow, request.queue_timeout_ms
+        flow, scope, timeout_ms = request.flow, "", request.queue_timeout_ms
+        if self.upstream.retries:
+            scope = request.head.target_on(self.upstream, self._fleet_key).scope(request.model)
+        if self.sender.pool.is_balanced and (await affinity_of(request)).keeps_state:
+            flow, scope = on_own_endpoint(request, scope, self.sender.pool.usable)
         self._admission.admit(request.head.tenant)
         tokens, now = request.estimate().limited_tokens, now_ms()
         waiter = RequestWaiter(
-            *(permit_group(flow), flow, 1, tokens, now),
+            *(permit_group(flow, scope), flow, 1, tokens, now),
             timeout_ms=timeout_ms,
             deadline_ms=now + timeout_ms,
             future=self._loop.create_future(),
@@ -154,8 +175,18 @@ class Dispatcher:
             flow = flow._replace(request_ms=group.quarantine.spacing_ms)
         tokens = group.rules.base_tokens + sum(member.input.tokens for member in members)
         timeout_ms = max(member.request.queue_timeout_ms for member in members)
+        return await self._permit_for(flow, group.rules.scope, tokens, timeout_ms)
+
+    async def permit_again(self, call: Call, timeout_ms: float) -> Permit:
+        """For a call's next attempt. Raises GatewayError."""
+        flow = retry_flow([request.flow for request in call.requests])
+        scope = call.permit.group.rules.scope if call.permit else ""
+        return await self._permit_for(flow, scope, estimated_tokens(call), timeout_ms)
+
+    async def _permit_for(self, flow: Flow, scope: str, tokens: int, timeout_ms: float) -> Permit:
+        now = now_ms()
         waiter = Waiter(
-            *(permit_group(flow, group.rules.scope), flow, 1, tokens, now),
+            *(permit_group(flow, scope), flow, 1, tokens, now),
             timeout_ms=timeout_ms,
             deadline_ms=now + timeout_ms,
             future=self._loop.create_future(),
@@ -287,7 +318,7 @@ class Dispatcher:
         """None for one that this release cannot read. Its origin then finds it lost."""
         try:
             request = unpack_request(entry.payload or b"")
-            fields, profile = parse_body(request.body), self.sender.endpoint.profile
+            fields, profile = parse_body(request.body), self.sender.profile
             batchable = group.batcher.recognise(fields, profile) if fields else None
         except Exception:
             log.exception("guest_unreadable")
@@ -297,7 +328,8 @@ class Dispatcher:
     def expired(self, entry: Entry, quota_wait: QuotaWait | None) -> None:
         waiter = self._dequeue(entry)
         error, paused_until_ms = self._rate_limits.get(waiter.group.rules.scope, (None, 0))
-        if quota_wait and isinstance(waiter, RequestWaiter):
+        # Any other cap is that of its tenant's own endpoint.
+        if quota_wait and isinstance(waiter, RequestWaiter) and has_quota(waiter.request.flow):
             self.recorder.over_quota(
                 self.upstream.name, waiter.request.head.tenant.name, quota_wait.quota
             )

@@ -1,11 +1,12 @@
 """Pacing: an upstream's configured limits, and those that its responses reveal. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from gateway.config.endpoints import EndpointConfig
 from gateway.config.file import Upstream
 from gateway.config.profiles import Profile
 from gateway.scheduling.model import Limits, Pace, Permit, spacing_ms
-from gateway.upstream.faults import reported_limits
+from gateway.upstream.faults import ReportedLimits, reported_limits
 
 DEFAULT_PAUSE_MS = 1000
 _MIN_PAUSE_MS = 50
@@ -17,9 +18,16 @@ _MAX_GUESS_MS = 1250
 _MAX_SPACING_MS = 60_000
 
 
-def limits_of(upstream: Upstream) -> Limits:
-    slots = upstream.max_in_flight or 0
-    return Limits(slots, upstream.reserved_high, spacing_ms(upstream.rpm), spacing_ms(upstream.tpm))
+def limits_of(upstream: Upstream, usable: Sequence[EndpointConfig]) -> Limits:
+    """The upstream's own limits, or the sums of its usable endpoints' where those are lower."""
+
+    def lowest(name: str) -> float:
+        own = [getattr(each, name) for each in usable]
+        return min(filter(None, (getattr(upstream, name), all(own) and sum(own))), default=0)
+
+    slots = int(lowest("max_in_flight"))
+    reserved = min(upstream.reserved_high, max(0, slots - 1))
+    return Limits(slots, reserved, spacing_ms(lowest("rpm")), spacing_ms(lowest("tpm")))
 
 
 def reported_pace(
@@ -27,12 +35,14 @@ def reported_pace(
     configured: Limits,
     profile: Profile | None = None,
     permit: Permit | None = None,
+    summed: ReportedLimits | None = None,
 ) -> Pace | None:
     """The pace that rate-limit headers ask for, where the operator has set none.
 
     `permit` is that of a call which succeeded. Headers do not slow what has been getting through.
+    `summed` stands in for the headers of one endpoint among several.
     """
-    rpm, tpm, nearly_spent = reported_limits(headers, profile)
+    rpm, tpm, nearly_spent = summed or reported_limits(headers, profile)
     call_ms = 0 if configured.call_ms else min(spacing_ms(rpm), _MAX_SPACING_MS)
     if call_ms and rpm and permit and not nearly_spent:
         if 0 < permit.learned_ms < call_ms:
@@ -50,9 +60,10 @@ def pace_after_429(
     permit: Permit,
     configured: Limits,
     profile: Profile | None = None,
+    summed: ReportedLimits | None = None,
 ) -> Pace:
     pause_ms = max(pause_ms, _MIN_PAUSE_MS)
-    reported = reported_pace(headers, configured, profile) or Pace()
+    reported = reported_pace(headers, configured, profile, summed=summed) or Pace()
     # If the first call after a pause or a lull is refused, the pace is not to blame.
     if configured.call_ms or reported.call_ms or permit.recent_calls <= 1:
         return reported._replace(pause_ms=pause_ms)

@@ -1,12 +1,13 @@
 """Classifying a call that failed: why, and what its members may be told."""
 
 import time
+from collections.abc import Mapping
 
 import structlog
 
 from gateway.batching.base import MergedCall
 from gateway.config.profiles import Profile
-from gateway.errors import Code, GatewayError
+from gateway.errors import Code, GatewayError, NeverSent
 from gateway.pipeline.accounting import CallOutcome
 from gateway.pipeline.call import Call, Result, outcome_of
 from gateway.pipeline.learned_limits import SizeRefusal, size_refusal
@@ -15,7 +16,16 @@ from gateway.pipeline.redaction import MAX_SHARED_ERROR_BYTES, redacted, shareab
 from gateway.pipeline.response import Response
 from gateway.pipeline.retry import Cause, Failure
 from gateway.upstream.client import UpstreamResponse, is_drop
-from gateway.upstream.faults import OUTAGE_STATUSES, Fault, classify, is_bad_key, retry_after_ms
+from gateway.upstream.endpoint import Endpoint
+from gateway.upstream.faults import (
+    OUTAGE_STATUSES,
+    Fault,
+    Verdict,
+    classify,
+    is_bad_key,
+    judge,
+    retry_after_ms,
+)
 
 log = structlog.get_logger()
 
@@ -34,11 +44,45 @@ def no_response(
     elif call.merged and idempotent and source is None and is_drop(error.__cause__):
         # One item may be what brings the connection down.
         cause = Cause.OUTAGE
-    failure = Failure(cause, Response.of(error))
+    verdict = _verdict_without_response(call, error)
+    if verdict is Verdict.NEVER_SENT and call.was_sent:
+        error = GatewayError(Code.upstream_unreachable)
+    failure = Failure(cause, Response.of(_refused_upload(error) or error))
     if source:
-        return Result(outcome_of(source.status), source.status, failure=failure)
-    unreachable = error.code is Code.upstream_unreachable
-    return Result(CallOutcome.REFUSED if unreachable else CallOutcome.UNKNOWN, failure=failure)
+        return Result(outcome_of(source.status), source.status, failure=failure, verdict=verdict)
+    refused = error.code in (Code.upstream_unreachable, Code.queue_full)
+    outcome = CallOutcome.REFUSED if refused else CallOutcome.UNKNOWN
+    return Result(outcome, failure=failure, verdict=verdict)
+
+
+def _verdict_without_response(call: Call, error: GatewayError) -> Verdict:
+    if isinstance(error, NeverSent):
+        return Verdict.NEVER_SENT
+    # An error with no cause is one of the gateway's own bounds. An upload fails with its client.
+    if not error.__cause__ or not (call.body is None or isinstance(call.body, bytes)):
+        return Verdict.UNKNOWN
+    verdicts = {Code.upstream_timeout: Verdict.SILENT, Code.upstream_unreachable: Verdict.LOST}
+    return verdicts.get(error.code, Verdict.UNKNOWN)
+
+
+def _refused_upload(error: BaseException) -> GatewayError | None:
+    """The gateway's own refusal of the rest of an upload, which the HTTP client has wrapped."""
+    cause = error.__cause__
+    if isinstance(cause, GatewayError) and cause.code is Code.not_allowed:
+        return cause
+    return _refused_upload(cause) if cause else None
+
+
+def judge_error(result: Result, endpoint: Endpoint, body: bytes) -> None:
+    """Sets what an error status shows of the endpoint. `body` is decoded."""
+    holds_key = endpoint.config.holds_key
+    result.verdict = judge(result.status, body, endpoint.profile, holds_key=holds_key)
+    if result.verdict is Verdict.RATE_LIMITED:
+        result.pause_ms = _pause_ms(result.headers, body)
+
+
+def _pause_ms(headers: Mapping[str, str], body: bytes) -> float:
+    return retry_after_ms(headers, time.time(), body) or DEFAULT_PAUSE_MS
 
 
 def final_unless_temporary(
@@ -47,8 +91,7 @@ def final_unless_temporary(
     """`body` is the upstream's own, decoded, if `response` no longer has it."""
     if fault is Fault.RATE:
         body = body or response.decoded(MAX_SHARED_ERROR_BYTES) or b""
-        pause_ms = retry_after_ms(source.headers, time.time(), body)
-        pause_ms = DEFAULT_PAUSE_MS if pause_ms is None else pause_ms
+        pause_ms = _pause_ms(source.headers, body)
         if pause_ms <= call.max_pause_ms:
             log.info("paused", batch_id=call.batch_id, pause_ms=round(pause_ms))
             return Failure(Cause.RATE_LIMITED, response, pause_ms)

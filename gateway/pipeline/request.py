@@ -1,8 +1,8 @@
 """A request, as `submit` takes it."""
 
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -11,10 +11,11 @@ from gateway.batching.base import Json
 from gateway.batching.usage import Usage
 from gateway.config.file import Upstream
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.budget import Claim
+from gateway.pipeline.budget import LONG_PASS_BYTES, Claim
 from gateway.pipeline.target import Target, make_target
 from gateway.pipeline.tenants import TenantPolicy
 from gateway.scheduling.model import Flow
+from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.headers import Header
 
 
@@ -27,6 +28,17 @@ class BatchingOptions(NamedTuple):
     direct: bool = False
     # It merges even if its answer may be long, which would otherwise go alone to finish sooner.
     merge_long_answers: bool = False
+
+
+class Affinity(NamedTuple):
+    """What ties a request to one endpoint of a pool."""
+
+    # The key of its conversation, which it keeps to while that endpoint is not overloaded.
+    conversation: bytes = b""
+    # It goes to its tenant's own endpoint, however busy that is.
+    keeps_state: bool = False
+    # It is meant for this one.
+    endpoint: Endpoint | None = None
 
 
 @dataclass(slots=True)
@@ -45,6 +57,12 @@ class RequestHead:
     # Why it may not use a key that the gateway holds; "" if it may.
     held_key_refusal: str = ""
     _targets: dict[str, Target] = field(default_factory=dict)
+
+    def header(self, name: str) -> str:
+        return next((value for key, value in self.headers if key.lower() == name), "")
+
+    def changed(self, **fields: Any) -> "RequestHead":
+        return replace(self, _targets={}, **fields)
 
     def target_on(self, upstream: Upstream, fleet_key: bytes) -> Target:
         """Raises GatewayError if it may not go there."""
@@ -94,6 +112,8 @@ class Request(msgspec.Struct):
     parsed: Claim | None = None
     # All that is needed of its body has been read, without keeping `fields`.
     unparsed: bool = False
+    # None until a pool has needed it.
+    affinity: Affinity | None = None
     _estimate: Usage | None = None
 
     @property
@@ -110,15 +130,10 @@ class Request(msgspec.Struct):
             self._estimate = self.head.route.api.estimate(self.body, self.fields)
         return self._estimate
 
-    def forward_unparsed(self, fields: Json | None) -> None:
-        """Keeps only what these fields say of its model and its tokens."""
-        self.fields, self.unparsed = fields, True
-        if fields and type(model := fields.get("model")) is str:
-            self.model = self.model or model
-        self.estimate()
-        self.fields = None
-        if self.parsed:
-            self.parsed.release()
+    async def take_turn(self) -> None:
+        """Before a pass over its body, so that no two long ones hold the event loop together."""
+        if self.claim and len(self.body) > LONG_PASS_BYTES:
+            await self.claim.budget.take_turn()
 
     def drop_body(self, *, estimate: bool = True) -> None:
         """For a request whose response has begun, and may stream for minutes."""

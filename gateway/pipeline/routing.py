@@ -3,31 +3,33 @@
 from fnmatch import fnmatchcase
 
 from gateway.apis.models import MAX_MODEL_CHARS, model_in_doubtful_body
-from gateway.config.file import DEFAULT, Config
+from gateway.config.file import DEFAULT, Config, Upstream
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.request import Request
 
 
 class Router:
     def __init__(self, config: Config) -> None:
-        self.patterns = [
-            (pattern, name)
-            for name, upstream in config.upstreams.items()
-            for pattern in upstream.models
-        ]
+        upstreams = list(config.upstreams.values())
+        self._patterns = [(pattern, each.name) for each in upstreams for pattern in each.models]
+        # The upstream that each alias selects.
+        self.aliases = {
+            alias: _selected_by(alias, upstreams) for each in upstreams for alias in each.aliases
+        }
+        self._has_choice = bool(self._patterns or self.aliases)
+        # Whether a request's model has to be found even where that takes some work.
+        self.needs_model = self._has_choice or any(t.models for t in config.tenants.values())
+        self.patterns = self.needs_model
 
     def pick_upstream(self, request: Request) -> str:
         """Sets the request's model, and returns its upstream's name. Raises GatewayError."""
-        in_body = request.model or self._model_in_body(request)
-        in_path = request.head.route.model
+        in_body, in_path = self.model_in_body(request), request.head.route.model
         request.model = (in_body or in_path)[:MAX_MODEL_CHARS]
-        if not self.patterns:
+        if not self._has_choice:
             return DEFAULT
         # Azure's clients name a model in the body and a deployment in the path. Either may match.
-        for model in (request.model, in_path or request.model):
-            for pattern, name in self.patterns:
-                if fnmatchcase(model, pattern):
-                    return name
+        if name := self.claimant(request.model) or (in_path and self.claimant(in_path)):
+            return name
         if request.hides_model and not request.model and request.head.tenant.upstreams is not None:
             raise GatewayError(
                 Code.not_allowed,
@@ -36,9 +38,31 @@ class Router:
             )
         return DEFAULT
 
-    def _model_in_body(self, request: Request) -> str:
+    def claimant(self, model: str) -> str:
+        """The upstream that this model selects; "" if none claims it."""
+        if name := self.aliases.get(model):
+            return name
+        for pattern, name in self._patterns:
+            if fnmatchcase(model, pattern):
+                return name
+        return ""
+
+    def model_in_body(self, request: Request) -> str:
+        """Until `pick_upstream` has been called. For a WebSocket it is the one in the query."""
+        if request.model:
+            return request.model
         if request.fields is None:
-            is_unread = self.patterns and request.body and not request.unparsed
+            is_unread = self.needs_model and request.body and not request.unparsed
             return model_in_doubtful_body(request.body) if is_unread else ""
         model = request.fields.get("model")
         return model if type(model) is str else ""
+
+
+def _selected_by(alias: str, upstreams: list[Upstream]) -> str:
+    """The first that has the alias, unless that is only the fallback of one which claims it too."""
+    holder = next(each for each in upstreams if alias in each.aliases)
+    for other in upstreams:
+        claims = alias in other.aliases or any(fnmatchcase(alias, each) for each in other.models)
+        if claims and other.fallback == holder.name and holder.fallback != other.name:
+            return other.name
+    return holder.name

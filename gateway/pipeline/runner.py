@@ -31,6 +31,7 @@ from gateway.scheduling.adaptive.latency import Sample
 from gateway.scheduling.model import Entry, Permit, Scheduler
 from gateway.telemetry.recorder import Recorder
 from gateway.upstream.encodings import offering_readable_encodings
+from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.headers import Header
 
 log = structlog.get_logger()
@@ -118,6 +119,10 @@ class BatchRunner:
         self._history = History(len(members), streams=any(m.input.stream for m in members[:1]))
         self._calls: list[SizedCall] = []
         self._sample: Sample | None = None
+        # What the first call's attempts have come to, which later calls carry on from.
+        self._failed_on: tuple[Endpoint, ...] = ()
+        self._retries = 0
+        self._timeout_ms = max([m.request.queue_timeout_ms for m in members], default=0)
         # The 429 that a retry is waiting out, for its members if it waits in vain.
         self._rate_limit: Response | None = None
         self._minimal = self._began_ms < group.learned.minimal_until_ms
@@ -205,11 +210,14 @@ class BatchRunner:
         tuned = group.tuned and permit is self.permit
         call = self._lone_call(members[0]) if len(members) == 1 else self._merged_call(members)
         call.permit, call.controller = permit, group.route.controller if tuned else None
-        began_ms = now_ms()
+        if permit is not self.permit:
+            call.failed_on, call.retries, call.was_sent = self._failed_on, self._retries, True
         result = await self._owner.sender.send(call)
+        if permit is self.permit:
+            self._failed_on, self._retries = call.failed_on, call.retries
         if result.accepted and not self._history.streams:
             tokens = sum(each.tokens for each in call.inputs)
-            group.route.call_time.observe(tokens, now_ms() - began_ms)
+            group.route.call_time.observe(tokens, result.took_ms)
             group.route.call_ms = permit.call_ms
         self._sample = self._sample or call.sample
         self._check_rate_limit(members, permit, result)
@@ -240,7 +248,7 @@ class BatchRunner:
         return call
 
     def _merged_call(self, members: list[Member]) -> Call:
-        batcher, profile = self._group.batcher, self._owner.sender.endpoint.profile
+        batcher, profile = self._group.batcher, self._owner.sender.profile
         inputs, tenants = [m.input for m in members], [m.tenant for m in members]
         merged = batcher.merge(inputs, tenants, profile, minimal=self._minimal)
         merged.numbers_choices |= self._group.route.numbers_choices
@@ -256,7 +264,8 @@ class BatchRunner:
     ) -> Call:
         group, requests = self._group, [member.request for member in members]
         call = Call(self.permit.id, group.target, group.model, requests, headers, body)
-        call.inputs, call.max_pause_ms = [m.input for m in members], self._owner.max_pause_ms
+        call.inputs = [member.input for member in members]
+        call.max_pause_ms = max(self._owner.max_pause_ms, self._timeout_ms)
         return call
 
     def _open_pipe(self, member: Member, size: int) -> Pipe:

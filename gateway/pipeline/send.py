@@ -5,7 +5,6 @@ import structlog
 from gateway.apis.usage import UsageReader
 from gateway.batching.base import BrokenResult, MergedCall, SplitError
 from gateway.batching.usage import Usage, read_usage
-from gateway.config.profiles import Profile
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.accounting import ObservedUsage
 from gateway.pipeline.budget import LONG_PASS_BYTES
@@ -13,7 +12,12 @@ from gateway.pipeline.call import Call, Result, outcome_of
 from gateway.pipeline.learned_limits import SizeRefusal
 from gateway.pipeline.reading import announced_bytes, read_body
 from gateway.pipeline.redaction import MAX_SHARED_ERROR_BYTES
-from gateway.pipeline.refusals import final_unless_temporary, merged_refusal, no_response
+from gateway.pipeline.refusals import (
+    final_unless_temporary,
+    judge_error,
+    merged_refusal,
+    no_response,
+)
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import MAX_HELD_BYTES, Mode, Response
 from gateway.pipeline.retry import Cause, Failure
@@ -54,9 +58,9 @@ async def send(endpoint: Endpoint, call: Call, traceparent: str = "") -> Result:
             target.method, url, headers, call.body, idempotent=idempotent
         )
         if call.merged:
-            result = await _read_merged(call, call.merged, source, endpoint.profile)
+            result = await _read_merged(call, call.merged, source, endpoint)
         else:
-            result = await _read_lone(call, source, endpoint.profile)
+            result = await _read_lone(call, source, endpoint)
         return result
     except GatewayError as error:
         return no_response(call, error, source, idempotent=idempotent)
@@ -75,7 +79,7 @@ def _observe(call: Call, source: UpstreamResponse, decoded: bytes) -> ObservedUs
     return observed_by(reader)
 
 
-async def _read_lone(call: Call, source: UpstreamResponse, profile: Profile) -> Result:
+async def _read_lone(call: Call, source: UpstreamResponse, endpoint: Endpoint) -> Result:
     """A request that had the call to itself gets the upstream's own bytes, whatever they say."""
     status = source.status
     response = Response(status, source.relayed_headers)
@@ -86,12 +90,14 @@ async def _read_lone(call: Call, source: UpstreamResponse, profile: Profile) -> 
         body, is_whole, claim = await read_body(call, source, MAX_HELD_BYTES, _LONE_WAIT_MS)
         if not is_whole:
             raise GatewayError(Code.upstream_unreachable, "The upstream's reply is too large.")
-    elif body is None and (status == 429 or (call.inputs and not call.inputs[0].stream)):
+    elif body is None and _is_worth_holding(call, status):
         body, is_whole, claim = await read_body(call, source, _MAX_OPTIONAL_BYTES, 0)
     if body is None or not is_whole or call.target.method == "HEAD":
         response.stream = result.relay = Relay(source, call.target.api.usage, body or b"", claim)
         if call.inputs and "Content-Encoding" not in source.headers:
             result.response_bytes = announced_bytes(source)
+        if status >= 400:
+            judge_error(result, endpoint, b"")
         return result
     response.body = body
     if status < 300:
@@ -102,9 +108,17 @@ async def _read_lone(call: Call, source: UpstreamResponse, profile: Profile) -> 
                 len(decoded),
             )
         return result
-    fault = classify(status, _decoded(source, body)[:_PARSED_BYTES], profile)
+    text = _decoded(source, body)[:_PARSED_BYTES]
+    judge_error(result, endpoint, text)
+    fault = classify(status, text, endpoint.profile)
     result.responses, result.failure = (), final_unless_temporary(call, source, fault, response)
     return result
+
+
+def _is_worth_holding(call: Call, status: int) -> bool:
+    if status == 429 or (status >= 400 and call.holds_errors):
+        return True
+    return bool(call.inputs) and not call.inputs[0].stream
 
 
 def _may_relay(call: Call) -> bool:
@@ -114,12 +128,14 @@ def _may_relay(call: Call) -> bool:
 
 
 async def _read_merged(
-    call: Call, merged: MergedCall, source: UpstreamResponse, profile: Profile
+    call: Call, merged: MergedCall, source: UpstreamResponse, endpoint: Endpoint
 ) -> Result:
     result = Result(outcome_of(source.status), source.status, source.headers)
+    profile = endpoint.profile
     if source.status != 200:
         body = await source.read_some(MAX_SHARED_ERROR_BYTES)
         result.failure, result.size_refusal = merged_refusal(call, merged, source, body, profile)
+        judge_error(result, endpoint, source.decoded(body))
         return result
     try:
         if call.pipes:

@@ -1,5 +1,7 @@
 """What surrounds every call: choosing its endpoint, then settling it and recording it."""
 
+import math
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from gateway.batching.composite.savings import tokens_saved
@@ -7,48 +9,74 @@ from gateway.batching.usage import Usage
 from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.config.settings import Settings
-from gateway.pipeline.accounting import CallOutcome, Ledger, ObservedUsage, cost, usages_of
+from gateway.pipeline.accounting import CallOutcome, ObservedUsage, cost, usages_of
 from gateway.pipeline.call import Call, Result
-from gateway.pipeline.pacing import limits_of, pace_after_429, reported_pace
+from gateway.pipeline.failover import Failover, Owner
+from gateway.pipeline.pacing import limits_of
+from gateway.pipeline.pauses import pace_from, pause_endpoint
+from gateway.pipeline.placement import report_health
 from gateway.pipeline.request import Request
+from gateway.pipeline.resend_policy import RetryBudget
 from gateway.pipeline.response import Mode
 from gateway.pipeline.retry import Cause
 from gateway.pipeline.send import send
 from gateway.scheduling.adaptive.latency import Sample
-from gateway.scheduling.model import NO_FEEDBACK, Feedback, Pace
-from gateway.telemetry.recorder import Recorder
-from gateway.telemetry.records import CLIENT_CLOSED, CallEnd, CallStart, Peer
+from gateway.scheduling.model import NO_FEEDBACK, Feedback
+from gateway.telemetry.records import CLIENT_CLOSED, CallEnd, CallStart
 from gateway.telemetry.traces import CallSpan
 from gateway.upstream.endpoint import Endpoint
+from gateway.upstream.faults import Verdict
+from gateway.upstream.pool import Pool
 
-_CANCELLED = Result(CallOutcome.UNKNOWN, CLIENT_CLOSED)
+_CANCELLED = Result(CallOutcome.UNKNOWN, CLIENT_CLOSED, verdict=Verdict.UNKNOWN)
 _NOTHING_OBSERVED = ObservedUsage()
+_LIMITED = (Verdict.RATE_LIMITED, Verdict.OUT_OF_QUOTA)
+# A tenant with a long queue timeout may wait out any pause, but cannot impose it on the others.
+_MAX_SHARED_PAUSE_MS = 60_000
 
 
 class Sender:
     """One upstream's."""
 
+    # The first of the pool, which is all there is unless the pool is balanced.
+    endpoint: Endpoint
+
     def __init__(
-        self, upstream: Upstream, settings: Settings, ledger: Ledger, recorder: Recorder
+        self, upstream: Upstream, settings: Settings, owner: Owner, on_change: Callable[[], None]
     ) -> None:
-        self._ledger, self._recorder = ledger, recorder
-        profile, silence_s = upstream.profile, settings.upstream_timeout_s
-        self.endpoint = Endpoint(upstream.url, upstream.api_key, profile, silence_s)
-        self.limits = limits_of(upstream)
-        url = self.endpoint.url.join("/")
-        self._peer = Peer(upstream.name, profile.kind, url.host or "", url.port or 0)
+        """Call `reconfigure` first. `on_change` is told when endpoints or limits have changed."""
+        self._owner, self._ledger, self._recorder = owner, owner.ledger, owner.recorder
+        self._upstream, self._on_change = upstream, on_change
+        self._max_shared_pause_ms = max(_MAX_SHARED_PAUSE_MS, settings.queue_timeout_ms)
+        self.profile, self.limits = upstream.profile, limits_of(upstream, upstream.endpoints)
+        self.pool = Pool(upstream, settings.upstream_timeout_s, self._follow_pool)
+        self.retries, self.budget, self._tries_once = 0, RetryBudget(), True
         self.in_flight = 0
-        self.last_call_ms, self.last_success_ms = now_ms(), 0.0
+        self.last_call_ms, self.last_success_ms = now_ms(), -math.inf
 
     def reconfigure(self, upstream: Upstream) -> None:
-        self.endpoint.api_key, self.limits = upstream.api_key, limits_of(upstream)
+        self._upstream, self.retries = upstream, upstream.retries
+        self._tries_once = not (upstream.retries or upstream.is_pool)
+        self.pool.reconfigure(upstream)
 
-    async def send(self, call: Call) -> Result:
-        """The permit is released when the call ends, which for a relay is when that is closed."""
+    def _follow_pool(self) -> None:
+        self.endpoint = self.pool.endpoints[0]
+        self.limits = limits_of(self._upstream, [each.config for each in self.pool.usable])
+        self._on_change()
+
+    def send(self, call: Call) -> Awaitable[Result]:
+        """Await it at once. The result is that of the call's last attempt."""
+        if not self._tries_once:
+            return Failover(self._owner, self, call).run()
+        self.pool.occupy(self.endpoint, runs_model=call.target.api.runs_model)
+        return self.attempt(call, self.endpoint)
+
+    async def attempt(self, call: Call, endpoint: Endpoint) -> Result:
+        """Releases the permit and the endpoint at its end, which for a relay is its closing."""
         began_ms, result = now_ms(), _CANCELLED
         target, size = call.target, len(call.requests)
         start = CallStart(
-            self._peer,
+            endpoint.peer,
             target.method,
             target.api.operation,
             call.model,
@@ -59,21 +87,40 @@ class Sender:
         span = self._recorder.call_started(start, [each.traceparent for each in call.requests])
         self.in_flight += 1
         try:
-            result = await send(self.endpoint, call, span.traceparent if span else "")
+            result = await send(endpoint, call, span.traceparent if span else "")
             return result
         finally:
-            if result.accepted:
-                self.last_success_ms = now_ms()
+            if result is not _CANCELLED:
+                self._observe(call, result, endpoint, began_ms)
             if result.relay:
                 call.body = None
-                result.relay.on_close(partial(self._end, call, result, start, span, began_ms))
+                result.relay.on_close(
+                    partial(self._end, call, result, endpoint, start, span, began_ms)
+                )
             else:
-                self._end(call, result, start, span, began_ms)
+                self._end(call, result, endpoint, start, span, began_ms)
+
+    def _observe(self, call: Call, result: Result, endpoint: Endpoint, began_ms: float) -> None:
+        now = now_ms()
+        result.took_ms = now - began_ms
+        if result.accepted:
+            self.last_success_ms = now
+        report_health(endpoint, call, result, began_ms, now)
+        self.pool.follow_health(endpoint, now)
+        if call.scope and result.verdict in _LIMITED:
+            pause_endpoint(endpoint, self._others(call, endpoint), call, result, now)
+
+    def _others(self, call: Call, endpoint: Endpoint) -> list[Endpoint]:
+        """The other endpoints that could have taken this call."""
+        if self._tries_once or call.among:
+            return []
+        return [each for each in self.pool.usable if each is not endpoint]
 
     def _end(
         self,
         call: Call,
         result: Result,
+        endpoint: Endpoint,
         start: CallStart,
         span: CallSpan | None,
         began_ms: float,
@@ -81,6 +128,7 @@ class Sender:
         permit, self.last_call_ms = call.permit, now_ms()
         took_ms, usages = self.last_call_ms - began_ms, []
         self.in_flight -= 1
+        endpoint.last_call_ms = self.last_call_ms
         # A shared stream that every caller left has been paid for up to there.
         outcome = (
             CallOutcome.PROCESSED if any(pipe.opened for pipe in call.pipes) else result.outcome
@@ -90,9 +138,14 @@ class Sender:
         if permit:
             costs, feedback = (
                 [cost(outcome, each) for each in usages],
-                self._feedback(call, result, took_ms),
+                self._feedback(call, result, endpoint, took_ms),
             )
             self._ledger.release(permit, call.requests, costs, feedback)
+        if endpoint.token_ms and usages:
+            endpoint.spend_tokens(
+                sum(cost(outcome, each) for each in usages), self.last_call_ms, call.tokens
+            )
+        self.pool.release(endpoint, runs_model=call.target.api.runs_model)
         input_tokens, output_tokens = None, 0
         for payer, usage in zip(call.requests, usages, strict=False):
             if outcome is CallOutcome.PROCESSED:
@@ -113,19 +166,15 @@ class Sender:
         )
         self._recorder.call_ended(start, end, span)
 
-    def _feedback(self, call: Call, result: Result, took_ms: float) -> Feedback:
-        """What the scheduler learns from a batch's call. It learns nothing from other calls."""
-        permit, failure = call.permit, result.failure
-        pace: Pace | None = None
-        profile = self.endpoint.profile
-        if not (permit and call.inputs):
+    def _feedback(self, call: Call, result: Result, endpoint: Endpoint, took_ms: float) -> Feedback:
+        """What the scheduler learns from a call that keeps to its pauses and its learned pace."""
+        permit = call.permit
+        if not (permit and permit.group.rules.scope):
             return NO_FEEDBACK
-        if result.accepted:
-            pace = reported_pace(result.headers, self.limits, profile=profile, permit=permit)
-        elif failure and failure.cause is Cause.RATE_LIMITED and call.shares_pause:
-            pace = pace_after_429(
-                result.headers, failure.pause_ms, permit, self.limits, profile=profile
-            )
+        others = self._others(call, endpoint)
+        pace = pace_from(endpoint, others, call, result, self.limits, self.last_call_ms)
+        if pace and pace.pause_ms > self._max_shared_pause_ms:
+            pace = pace._replace(pause_ms=self._max_shared_pause_ms)
         if not (call.controller and result.accepted):
             return Feedback(pace=pace)
         call.sample = Sample.of(permit, sum(len(each.items) for each in call.inputs), took_ms)
@@ -155,7 +204,7 @@ def _usages(call: Call, result: Result, outcome: CallOutcome) -> list[Usage]:
 
 def _savings(call: Call, result: Result, usages: list[Usage]) -> tuple[int, float]:
     """The calls and tokens that this call saved, or wasted, compared with calls of one."""
-    retried = bool(result.failure and result.failure.cause is not Cause.FINAL)
+    retried = bool(call.inputs and result.failure and result.failure.cause is not Cause.FINAL)
     if not call.merged:
         return -retried, 0
     answers = [pipe.opened for pipe in call.pipes] or result.responses

@@ -8,13 +8,19 @@ import aiohttp
 from msgspec.structs import replace
 
 from gateway.apis.base import read_event
+from gateway.apis.model_names import renamed_in_json
 from gateway.apis.models import read_fields
 from gateway.batching.usage import read_usage
+from gateway.clock import now_ms
+from gateway.errors import NeverSent
 from gateway.pipeline.accounting import CallOutcome, cost
+from gateway.pipeline.allowed_models import check_message
+from gateway.pipeline.placement import own_endpoint
 from gateway.pipeline.planner import Planner
 from gateway.pipeline.request import Request
 from gateway.pipeline.target import Target
 from gateway.scheduling.model import Permit
+from gateway.upstream.endpoint import Endpoint
 
 # Responses that an upstream has not ended. Past this, the oldest keeps its estimate.
 _MAX_OPEN_RESPONSES = 64
@@ -31,8 +37,13 @@ class MeteredSocket:
     """The upstream's end of a tunnel. Show it every text message before passing that on."""
 
     def __init__(
-        self, planner: Planner, request: Request, socket: aiohttp.ClientWebSocketResponse
+        self,
+        planner: Planner,
+        request: Request,
+        endpoint: Endpoint,
+        socket: aiohttp.ClientWebSocketResponse,
     ) -> None:
+        self._pool, self._endpoint = planner.dispatcher.sender.pool, endpoint
         self.socket, self._planner, self._request = socket, planner, request
         self._api = request.head.route.api
         # The responses that the client has asked for, and those that the upstream has started.
@@ -51,21 +62,52 @@ class MeteredSocket:
         max_bytes: int,
     ) -> "MeteredSocket":
         """Raises GatewayError if the upstream does not accept it."""
-        endpoint, sent = planner.dispatcher.sender.endpoint, (*target.headers, *request.noise)
+        pool, sent = planner.dispatcher.sender.pool, (*target.headers, *request.noise)
         headers = [each for each in sent if not each[0].lower().startswith("sec-websocket-")]
-        url, headers = endpoint.url.join(target.path), endpoint.authorised(target.api, headers)
-        planner.open_requests += 1
-        try:
-            socket = await endpoint.client.websocket(url, headers, protocols, max_bytes)
-        except BaseException:
-            planner.open_requests -= 1
-            raise
-        return cls(planner, request, socket)
+        tried: list[Endpoint] = []
+        while True:
+            endpoint, began_ms = own_endpoint(request, pool.usable), now_ms()
+            url, own = endpoint.url.join(target.path), endpoint.authorised(target.api, headers)
+            planner.open_requests += 1
+            pool.occupy(endpoint, runs_model=False)
+            try:
+                socket = await endpoint.client.websocket(url, own, protocols, max_bytes)
+            except BaseException as error:
+                planner.open_requests -= 1
+                pool.release(endpoint, runs_model=False)
+                if not isinstance(error, NeverSent):
+                    raise
+                endpoint.health.failed(began_ms, now_ms())
+                pool.follow_health(endpoint, now_ms())
+                tried.append(endpoint)
+                # It keeps state, so it goes elsewhere only once its endpoint has been ejected.
+                if own_endpoint(request, pool.usable) in tried:
+                    raise
+            else:
+                endpoint.health.succeeded(began_ms, now_ms())
+                pool.follow_health(endpoint, now_ms())
+                return cls(planner, request, endpoint, socket)
+
+    def renamed(self, message: str) -> str:
+        """A client's message as it is passed on: with the upstream's name for an alias."""
+        aliases = self._planner.upstream.aliases
+        if not (aliases and '"model"' in message):
+            return message
+        body = message.encode()
+        model = (read_fields(body, ("model",)) or {}).get("model")
+        if type(model) is not str or model not in aliases:
+            return message
+        return (renamed_in_json(body, model, aliases[model]) or body).decode()
 
     async def from_client(self, message: str) -> None:
         """Waits for a permit if it asks for a response. Raises GatewayError if it gets none."""
-        events = self._api.socket_events
-        if events and (event := read_event(message)).type == events.request:
+        events, patterns = self._api.socket_events, self._request.head.tenant.models
+        event = read_event(message) if events else None
+        is_request = bool(events and event and event.type == events.request)
+        if patterns:
+            must_name = is_request and not self._request.model
+            check_message(message.encode(), patterns, must_name=must_name)
+        if event and is_request:
             await self._admit(self._asked, message.encode(), event.event_id)
 
     async def from_upstream(self, message: str) -> None:
@@ -99,7 +141,10 @@ class MeteredSocket:
             self._settle(pending, CallOutcome.UNKNOWN)
         for pending in self._started:
             self._settle(pending, CallOutcome.PROCESSED)
-        await self.socket.close(code=aiohttp.WSCloseCode.GOING_AWAY)
+        try:
+            await self.socket.close(code=aiohttp.WSCloseCode.GOING_AWAY)
+        finally:
+            self._pool.release(self._endpoint, runs_model=False)
 
     async def _admit(self, queue: deque[_Pending], body: bytes, event_id: object = None) -> None:
         fields = read_fields(body, ("model", "max_output_tokens", "response"))
@@ -109,6 +154,8 @@ class MeteredSocket:
         request.drop_body()
         dispatcher = self._planner.dispatcher
         permit = await dispatcher.permit(request) if dispatcher.is_limited(request) else None
+        if permit:
+            self._pool.occupy(self._endpoint, runs_model=True)
         queue.append(_Pending(request, permit, event_id))
         self._trim(queue)
 
@@ -123,6 +170,7 @@ class MeteredSocket:
             dispatcher.ledger.record(request, usage)
         self._unsettled += cost(outcome, usage)
         if permit:
+            self._pool.release(self._endpoint, runs_model=True)
             dispatcher.ledger.release(permit, [request], [self._unsettled])
             self._unsettled = 0
             dispatcher.scheduler.close(permit)

@@ -68,19 +68,23 @@ def make_target(
     fleet_key: bytes,
 ) -> Target:
     """A held key replaces the caller's own credentials, which go to the default upstream only."""
-    if not api.takes_key and query.holds_key(upstream.url):
+    endpoints = upstream.endpoints
+    if not api.takes_key and any(query.holds_key(each.url) for each in endpoints):
         raise GatewayError(
             Code.not_allowed, "A preflight may not use the key in the upstream's URL."
         )
     if upstream.holds_key or upstream.name != DEFAULT:
         path = query.without_keys(path)
-    sent = (*headers, *(credentials if upstream.name == DEFAULT and not upstream.api_key else ()))
+    sent = (*headers, *(credentials if upstream.takes_callers_key else ()))
     # The sort is stable, so a repeated header keeps the order of its values.
     named = sorted(((name.lower(), value) for name, value in sent), key=itemgetter(0))
     # Replicas that hold different keys for an upstream pay from different accounts, so they must
     # share no batch. This also keeps Redis unreadable where there is no fleet secret.
-    account = upstream.url.rstrip("/"), upstream.api_key
-    everything = account, BaseUrl(upstream.url).relative(path), named
+    accounts = sorted((each.url.rstrip("/"), each.api_key or "") for each in endpoints)
+    relative = sorted({BaseUrl(url).relative(path) for url in {e.base_url for e in endpoints}})
+    everything = accounts, relative, named
+    # Each endpoint of a pool has its own pauses, so the pool's scopes can outlast its endpoints.
+    account = (upstream.name, upstream.identity) if upstream.is_pool else accounts
     paying = account, query.keys_in(path), [each for each in named if may_name_payer(each[0])]
     identity = hashlib.blake2b(ascii(everything).encode(), key=fleet_key, person=b"target")
     paid_by = hashlib.blake2b(ascii(paying).encode(), key=fleet_key, person=b"payer")

@@ -22,6 +22,12 @@ class TenantPolicy:
     upstreams: tuple[str, ...] | None = None
     # Its latency target; 0 for none.
     latency_ms: float = 0
+    # Patterns of the models that it may use; None for all.
+    models: tuple[str, ...] | None = None
+
+
+def has_quota(flow: Flow) -> bool:
+    return bool(flow.request_ms or flow.token_ms or flow.max_in_flight)
 
 
 def fleet_key(settings: Settings) -> bytes:
@@ -58,4 +64,5 @@ def tenant_policy(
         entry.isolate,
         entry.upstreams,
         min(filter(None, (entry.latency_ms, high_ms)), default=0),
+        None if "*" in (entry.models or "*") else entry.models,
     )

@@ -6,12 +6,12 @@ They are OpenTelemetry's form of each name: Prometheus adds the unit and `_total
 import time
 from typing import Any
 
-from gateway.telemetry.series import Label, Table, counter, gauge, histogram
+from gateway.telemetry.series import MAX_SERIES, Label, Table, counter, gauge, histogram
 
 PRIORITIES = ("high", "normal", "low")
 _FALLBACKS = (
     *("content_error", "server_error", "unusable_reply", "option_refused"),
-    *("timeout", "resubmitted", "other_upstream"),
+    *("timeout", "resubmitted", "other_upstream", "other_endpoint", "retried"),
 )
 
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
@@ -37,7 +37,8 @@ class Metrics:
     def __init__(self) -> None:
         self.began_ns = time.time_ns()
         self.upstream, self.tenant = Label("upstream"), Label("tenant")
-        self.priority = Label("priority")
+        # Callers have no say in its values.
+        self.priority, self.endpoint = Label("priority"), Label("endpoint", MAX_SERIES)
         self._define_requests()
         self._define_calls()
         self._define_states()
@@ -123,6 +124,12 @@ class Metrics:
             *(upstream, Label("size")),
         )
         self.in_flight = gauge("batchgate.in_flight", "Upstream calls under way.", upstream)
+        self.endpoint_calls = counter(
+            "batchgate.endpoint.calls", "Calls made to an endpoint.", upstream, self.endpoint
+        )
+        self.endpoint_up = gauge(
+            "batchgate.endpoint.up", "0 while an endpoint is ejected.", upstream, self.endpoint
+        )
         self.flushes = counter("batchgate.flushes", "Batches flushed, by reason.", Label("reason"))
         self.fallbacks = counter(
             "batchgate.fallbacks", "Times that work was sent again, by reason.", Label("reason")
@@ -146,7 +153,7 @@ class Metrics:
             "batchgate.redis.dropped", "Corrupt or forged entries met in Redis.", upstream
         )
         self.config_reloads = counter(
-            "batchgate.config.reloads", "Changes of the config file.", Label("result")
+            "batchgate.config.reloads", "Changes of the config file or a key file.", Label("result")
         )
         self.loop_lag = histogram(
             "batchgate.event_loop.lag", "s", "How late a timer fired, ten times a second.", LAGS_S

@@ -1,6 +1,6 @@
 """The recorder turns records and events into metrics, spans and debug logs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import structlog
@@ -82,6 +82,7 @@ class Recorder:
     def call_started(self, start: CallStart, traceparents: Sequence[str]) -> CallSpan | None:
         peer = start.peer
         self.metrics.in_flight[peer.upstream].value += 1
+        self.metrics.endpoint_calls[peer.upstream, peer.endpoint].value += 1
         if not self.tracer:
             return None
         attributes: dict[str, Any] = {
@@ -89,6 +90,7 @@ class Recorder:
             "server.address": peer.host,
             "server.port": peer.port,
             "batchgate.upstream": peer.upstream,
+            "batchgate.endpoint": peer.endpoint,
             "batchgate.mode": str(start.mode),
             "batchgate.batch_id": start.batch_id,
             "batchgate.batch_size": start.size,
@@ -104,7 +106,7 @@ class Recorder:
         return self.tracer.call(name, traceparents, attributes)
 
     def call_ended(self, start: CallStart, end: CallEnd, span: CallSpan | None) -> None:
-        metrics, (upstream, kind, host, port) = self.metrics, start.peer
+        metrics, (upstream, kind, host, port, endpoint) = self.metrics, start.peer
         status, took_s = end.status, end.took_ms / 1000
         metrics.in_flight[upstream].value -= 1
         metrics.calls[upstream, start.mode, status].value += 1
@@ -130,11 +132,24 @@ class Recorder:
         if self.debug:
             facts = {
                 "upstream": upstream,
+                "endpoint": endpoint,
                 "mode": str(start.mode),
                 "size": start.size,
                 "status": status,
             }
             log.debug("call", batch_id=start.batch_id, **facts, took_ms=round(end.took_ms, 1))
+
+    def endpoints_changed(self, is_up: Mapping[tuple[str, str], bool]) -> None:
+        """Takes every endpoint, by upstream and label. Those that have gone free their labels."""
+        metrics = self.metrics
+        calls = {key: metrics.endpoint_calls[key].value for key in metrics.endpoint_calls}
+        metrics.endpoint.forget()
+        for table in (metrics.endpoint_up, metrics.endpoint_calls):
+            table.clear()
+            table.series.clear()
+        for key, up in is_up.items():
+            metrics.endpoint_up[key].value += up
+            metrics.endpoint_calls[key].value += calls.get(key, 0)
 
     def flushed(self, reason: str) -> None:
         self.metrics.flushes[reason].value += 1

@@ -49,6 +49,8 @@ class Peer(NamedTuple):
     kind: str
     host: str
     port: int
+    # Its label among the upstream's endpoints.
+    endpoint: str
 
 
 class CallStart(Struct):

@@ -26,14 +26,17 @@ def shown(text: str) -> str:
 class Label:
     """The first hundred values keep their names, in every metric that has this label."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, max_values: int = MAX_VALUES) -> None:
+        self.name, self._max_values = name, max_values
         self._values: set[str] = set()
+
+    def forget(self) -> None:
+        self._values.clear()
 
     def admit(self, value: object) -> str:
         text = shown(str(value))
         if text not in self._values:
-            if len(self._values) >= MAX_VALUES:
+            if len(self._values) >= self._max_values:
                 return OTHER
             self._values.add(text)
         return text

@@ -1,5 +1,6 @@
 """An endpoint: one server, and the key that the gateway holds for it."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,9 +9,15 @@ from urllib.parse import urlsplit
 from yarl import URL
 
 from gateway.apis.base import Api
-from gateway.config.profiles import Profile
+from gateway.clock import now_ms
+from gateway.config.endpoints import EndpointConfig
+from gateway.config.file import Upstream
+from gateway.config.values import Address
+from gateway.telemetry.records import Peer
+from gateway.upstream.balancing import EndpointState
 from gateway.upstream.client import Client
 from gateway.upstream.headers import Header
+from gateway.upstream.health import Health
 
 _VERSION_SEGMENT = re.compile(r"/v\d+[a-z0-9]*(/|$)")
 _LEADING_V1 = re.compile(r"/v1(?=[/?]|$)")
@@ -42,10 +49,35 @@ class BaseUrl:
         )
 
 
-class Endpoint:
-    def __init__(self, url: str, api_key: str | None, profile: Profile, silence_s: float) -> None:
-        self.url, self.api_key, self.profile = BaseUrl(url), api_key, profile
-        self.client = Client(url, silence_s)
+class Endpoint(EndpointState):
+    def __init__(
+        self, upstream: Upstream, config: EndpointConfig, silence_s: float, address: str = ""
+    ) -> None:
+        """`address` is the one of its host's addresses that it stands for, if DNS gave it."""
+        super().__init__(hashlib.blake2b(ascii((config.identity, address)).encode()).digest())
+        self.config, self.profile, self.address = config, upstream.profile, address
+        self.url, self.api_key = BaseUrl(config.base_url), config.api_key
+        self.client = Client(config.base_url, silence_s, address)
+        root = self.url.join("/")
+        host, port = root.host or "", root.port or 0
+        self.server = str(Address(address or host, port))
+        self.peer = Peer(upstream.name, self.profile.kind, host, port, self.server)
+        # Its calls and WebSockets of any kind.
+        self.users = 0
+        self.last_call_ms = now_ms()
+
+    @property
+    def label(self) -> str:
+        """Its name in metrics and logs: its server, and a number if the pool has that twice."""
+        return self.peer.endpoint
+
+    def reconfigure(self, config: EndpointConfig) -> None:
+        if config.api_key != self.api_key:
+            # The old key may be why it was ejected or paused.
+            self.health, self.learned = Health(), {}
+        self.config, self.api_key = config, config.api_key
+        self.max_in_flight = config.max_in_flight or 0
+        self.call_ms, self.token_ms = (60_000 / n if n else 0 for n in (config.rpm, config.tpm))
 
     def authorised(self, api: Api, headers: Sequence[Header]) -> list[Header]:
         """These headers, and the held key if there is one."""

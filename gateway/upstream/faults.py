@@ -58,6 +58,41 @@ class Fault(Enum):
     RATE = auto()
 
 
+class Verdict(Enum):
+    """What a call showed of its endpoint."""
+
+    # With success, or with an error that any endpoint would give.
+    ANSWERED = auto()
+    NEVER_SENT = auto()
+    # The request may have been processed in the next two cases.
+    LOST = auto()
+    SILENT = auto()
+    SERVER_ERROR = auto()
+    # These two are about a key that the gateway holds.
+    KEY_REFUSED = auto()
+    UNPAID = auto()
+    # A 429 that waiting will help with, and one that it will not.
+    RATE_LIMITED = auto()
+    OUT_OF_QUOTA = auto()
+    # The caller or the gateway ended the call.
+    UNKNOWN = auto()
+
+
+def judge(status: int, body: bytes, profile: Profile, *, holds_key: bool) -> Verdict:
+    """For an error status."""
+    fault = classify(status, body, profile)
+    if fault is Fault.RATE:
+        return Verdict.RATE_LIMITED
+    if fault is Fault.SERVER:
+        return Verdict.SERVER_ERROR
+    if fault is Fault.BILLING and status == 429:
+        return Verdict.OUT_OF_QUOTA
+    if holds_key and fault is Fault.BILLING:
+        return Verdict.UNPAID
+    is_refused = holds_key and is_bad_key(status, body, profile)
+    return Verdict.KEY_REFUSED if is_refused else Verdict.ANSWERED
+
+
 def classify(status: int, body: bytes, profile: Profile) -> Fault:
     text = body[:_ERROR_BYTES_READ].decode(errors="replace").lower()
     if status == 429 and _TEMPORARY_QUOTA.search(text) and "free allocated" not in text:

@@ -15,6 +15,7 @@ import trustme
 from gateway import __version__
 from gateway.config.file import key_digest
 from gateway.config.settings import DEFINITIONS
+from tests.support.pools import KEYS, key_of, keyed_pool
 from tests.support.upstream import SimulatedUpstream, refusal
 from tests.support.valkey import free_port
 
@@ -90,6 +91,19 @@ async def test_check_shows_no_secret_and_tries_each_connection(upstream, redis_s
     status, out, err = await run("check", **environ)
     assert (status, len(re.findall("^FAILED ", out, re.M)), "hunter2" in out + err) == (1, 2, False)
     assert (await run("check", "--offline", **environ))[0] == 0
+
+
+async def test_check_tests_each_endpoint(upstream, refusing, tmp_path):
+    async def refuses_one_key(call):
+        return refusal(401) if key_of(call) == "sk-two" else None
+
+    upstream.behave, config = refuses_one_key, tmp_path / "config.toml"
+    config.write_text(keyed_pool(upstream, upstream, f"dns+{refusing}"))
+    environ = KEYS | {"BATCHGATE_UPSTREAM_URL": upstream.url, "BATCHGATE_CONFIG": str(config)}
+    status, out, err = await run("check", **environ)
+    results = re.findall(r"^(ok|FAILED) .* with (KEY_\d)", out, re.M)
+    assert results == [("ok", "KEY_1"), ("FAILED", "KEY_2"), ("FAILED", "KEY_3")]
+    assert (status, "at 127.0.0.1 with" in out, "sk-" in out + err) == (1, True, False)
 
 
 @pytest.mark.parametrize(("trusted", "status"), [(True, 200), (False, 502)])

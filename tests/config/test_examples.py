@@ -49,7 +49,7 @@ def test_an_example_loads_as_a_shell_reads_it(path, example):
 def test_the_embeddings_example_has_a_request_cap(example):
     _, config = load(example("embeddings"))
     default = config.upstreams["default"]
-    assert (default.profile.kind, default.rpm, default.api_key) == ("openai", 3000, None)
+    assert (default.profile.kind, default.rpm, default.holds_key) == ("openai", 3000, False)
 
 
 def test_the_shared_gpu_example_reserves_slots_for_one_tenant(example):

@@ -15,6 +15,7 @@ EXAMPLES = sorted((PROJECT / "config").glob("*.env"))
 
 # What the files' comments ask the user to supply.
 TENANT_KEYS = {"CHAT_KEY": "chat-key", "SEARCH_KEY": "search-key", "BACKFILL_KEY": "backfill-key"}
+TENANT_KEYS |= {name: name for name in ("APP_KEY", "NIGHTLY_KEY", "OPENAI_KEY_1", "OPENAI_KEY_2")}
 COMPOSE_INPUT = {
     "BATCHGATE_UPSTREAM_URL": "http://127.0.0.1:8000/v1",
     "BATCHGATE_FLEET_SECRET": "example-secret",

@@ -15,6 +15,9 @@ FLEET = {
     "env": URL
     | {
         "BATCHGATE_REDIS_URL": "redis://:$(REDIS_PASSWORD)@batchgate-redis:6379",
+        "BATCHGATE_UPSTREAM_URL": "dns+http://vllm-headless:8000",
+        "BATCHGATE_ENDPOINT_MAX_IN_FLIGHT": 64,
+        "BATCHGATE_RETRIES": 2,
         "BATCHGATE_UPSTREAM_TPM": 2_000_000,
         "BATCHGATE_MAX_WAIT_MS": 2.5,
         "BATCHGATE_ADAPTIVE": False,

@@ -128,6 +128,7 @@ REQUESTS, CALLS = "batchgate_requests_total", "batchgate_upstream_calls_total"
 TIMEOUTS = 'batchgate_queue_timeouts_total{{priority="{}"}}'.format
 REJECTIONS = 'batchgate_rejections_total{{tenant="search",code="{}"}}'.format
 RELOADS = 'batchgate_config_reloads_total{{result="{}"}}'.format
+ENDPOINT = 'batchgate_endpoint_up{upstream="default",endpoint="gpu-1:8000"}'
 REDIS = 'batchgate_redis_up{upstream="default"}'
 # By alert: the first minute in which it fires, series that fire it, and then some that never do.
 CASES = {
@@ -138,6 +139,10 @@ CASES = {
         share(REQUESTS, 503, 50) | over_quota(50),
     ),
     "BatchgateUpstreamThrottling": (11, share(CALLS, 429, 6), share(CALLS, 429, 4)),
+    "BatchgateEndpointEjected": (
+        *(10, {ENDPOINT: "0 0 0 0 1 0+0x30"}),
+        {ENDPOINT: "0 0 1+0x30"},
+    ),
     "BatchgateQueueTimeouts": (
         *(11, {TIMEOUTS("normal"): ALWAYS}),
         *({TIMEOUTS("normal"): ONCE}, {TIMEOUTS("low"): ALWAYS}),

@@ -14,7 +14,7 @@ def gateway_tasks():
     """Tasks that belong to a request or a batch."""
     files = [task.get_coro().cr_code.co_filename for task in asyncio.all_tasks()]
     ours = [name for name in files if "gateway/pipeline" in name or "gateway/server" in name]
-    return [name for name in ours if not name.endswith("listener.py")]
+    return [name for name in ours if not name.endswith(("listener.py", "keep_warm.py"))]
 
 
 async def assert_nothing_left(replicas):

@@ -5,17 +5,11 @@ import asyncio
 import pytest
 
 from tests.support.replica import chat_all, embed_all, inputs, when_full
-from tests.support.upstream import SimulatedUpstream, refusal
+from tests.support.upstream import refusal
 from tests.support.valkey import free_port
 from tests.support.waiting import spawn, until
 
 CODE = {"model": "code-7b"}
-
-
-@pytest.fixture
-async def second():
-    async with SimulatedUpstream() as server:
-        yield server
 
 
 def code_upstream(url, extra=""):
@@ -36,7 +30,7 @@ async def test_each_upstream_has_its_own_key_and_limits(launch, upstream, second
 
 
 @pytest.mark.parametrize(
-    ("status", "falls_back"), [(502, True), (503, True), (500, False), (400, False)]
+    ("status", "falls_back"), [(502, True), (503, True), (529, True), (500, False), (400, False)]
 )
 async def test_fallback_follows_only_an_unavailable_upstream(
     launch, upstream, second, status, falls_back

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import dataclass
+from pathlib import Path
 
 from gateway.app import Gateway
 from gateway.config.file import load_config
@@ -80,6 +81,18 @@ class Replica:
     @property
     def dispatcher(self):
         return self.planner.dispatcher
+
+    def endpoints_up(self, upstream="default"):
+        """The values of batchgate_endpoint_up, in the order of the endpoints."""
+        series = self.gateway.recorder.metrics.endpoint_up.series
+        return [cell.value for (name, _), cell in series.items() if name == upstream]
+
+    async def rewrite(self, text):
+        """Changes its config file, and waits until that has taken effect."""
+        before = self.gateway.config
+        Path(self.gateway.settings.config).write_text(text)
+        self.gateway.reload()
+        await until(lambda: self.gateway.config is not before)
 
     @property
     def admission(self):

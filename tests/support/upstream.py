@@ -34,6 +34,15 @@ def refusal(status, message="refused", code=None, headers=None):
     return web.json_response({"error": error}, status=status, headers=headers)
 
 
+def always(status, *details, **named):
+    """A behaviour that refuses every call."""
+
+    async def behave(call):
+        return refusal(status, *details, **named)
+
+    return behave
+
+
 def sse(payload):
     return f"data: {json.dumps(payload)}\n\n".encode()
 
@@ -119,8 +128,8 @@ class Seen:
 
 
 class SimulatedUpstream:
-    def __init__(self, tls=None):
-        self.calls = []
+    def __init__(self, tls=None, host="127.0.0.1", port=0):
+        self.calls, self._host, self.port = [], host, port
         # An async function of a Seen. It returns a response, or None for the ordinary one.
         self.behave = None
         self._tls, self._flowing = tls, asyncio.Event()
@@ -130,9 +139,10 @@ class SimulatedUpstream:
         server = web.Server(self._handle, handler_cancellation=True, max_field_size=2**17)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.05)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=self._tls, backlog=1024).start()
+        site = web.TCPSite(self._runner, self._host, self.port, ssl_context=self._tls, backlog=1024)
+        await site.start()
         self.port = self._runner.addresses[0][1]
-        self.url = f"http{'s' if self._tls else ''}://127.0.0.1:{self.port}"
+        self.url = f"http{'s' if self._tls else ''}://{self._host}:{self.port}"
         return self
 
     async def __aexit__(self, *_):

@@ -8,8 +8,10 @@ imagePullSecrets: []
 # Environment variables: the settings of docs/configuration.md, OTEL_*, HTTPS_PROXY and so on.
 # BATCHGATE_UPSTREAM_URL is required. Secrets are refused here.
 env: {}
-#   BATCHGATE_UPSTREAM_URL: http://vllm:8000
-#   BATCHGATE_MAX_IN_FLIGHT: 64
+#   # A headless Service (clusterIP: None), so that each ready pod is an endpoint of the pool.
+#   BATCHGATE_UPSTREAM_URL: dns+http://vllm-headless:8000
+#   BATCHGATE_ENDPOINT_MAX_IN_FLIGHT: 64
+#   BATCHGATE_RETRIES: 2
 
 # Variables that come from Secrets you have made. They are set before `env`, so a value there
 # can use one as $(NAME). Without BATCHGATE_REDIS_URL, each replica applies every limit in full.
@@ -78,6 +80,7 @@ nodeSelector: {}
 tolerations: []
 affinity: {}
 priorityClassName: ""
-# For a CA bundle, say, with SSL_CERT_FILE in `env`.
+# For a CA bundle, with SSL_CERT_FILE in `env`. Or for a Secret that is rotated without a restart,
+# with BATCHGATE_UPSTREAM_API_KEY_FILE.
 extraVolumes: []
 extraVolumeMounts: []

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from typing import Any
-from urllib.parse import urlsplit
 
 from gateway import __version__
 from gateway.batching.base import Json
@@ -18,9 +17,10 @@ from gateway.cli.compare.plan import Plan, make_plan
 from gateway.cli.compare.replay import Replay, Tally, UpstreamFailure
 from gateway.cli.compare.results import Prices, make_rows, recommend
 from gateway.cli.compare.samples import InputError, Template, is_path, read_samples
-from gateway.config.profiles import Profile, profile_for
+from gateway.config.endpoints import EndpointConfig
+from gateway.config.profiles import Profile
 from gateway.config.settings import PREFIX, SettingError, Settings, load_settings
-from gateway.config.values import Kind, number, whole
+from gateway.config.values import Kind, number, split_urls, whole
 from gateway.telemetry.logs import silenced_logs
 from gateway.upstream.headers import Header
 
@@ -205,7 +205,7 @@ def _gateway_settings(chosen: Settings, concurrency: int) -> Settings:
 
 
 def _profile(settings: Settings) -> Profile:
-    profile = profile_for(settings.upstream_kind, urlsplit(settings.upstream_url).hostname or "")
+    profile = EndpointConfig(split_urls(settings.upstream_url)[0]).profile(settings.upstream_kind)
     return replace(profile, max_tokens=settings.max_batch_tokens or profile.max_tokens)
 
 

@@ -1,0 +1,94 @@
+"""What a call needs of its endpoint, and what its result shows of that endpoint's health."""
+
+from collections.abc import Sequence
+
+from gateway.apis.affinity import conversation_key, keeps_state
+from gateway.pipeline.call import Call, Result
+from gateway.pipeline.request import Affinity, Request
+from gateway.pipeline.tenants import has_quota, keyed_digest
+from gateway.scheduling.model import Flow
+from gateway.upstream.balancing import Demand, owner
+from gateway.upstream.endpoint import Endpoint
+from gateway.upstream.faults import Verdict
+from gateway.upstream.headers import may_name_payer
+
+NO_AFFINITY = Affinity()
+MAY_BE_THE_REQUEST = (Verdict.SERVER_ERROR, Verdict.LOST, Verdict.KEY_REFUSED, Verdict.UNPAID)
+
+
+async def affinity_of(request: Request) -> Affinity:
+    """Read once, and only for a pool."""
+    if request.affinity is None:
+        api = request.head.route.api
+        await request.take_turn()
+        if keeps_state(api, request.body):
+            request.affinity = Affinity(keeps_state=True)
+        elif api.generates:
+            await request.take_turn()
+            request.affinity = Affinity(request.session.encode() or conversation_key(request.body))
+        else:
+            request.affinity = NO_AFFINITY
+    return request.affinity
+
+
+def own_endpoint(request: Request, endpoints: Sequence[Endpoint]) -> Endpoint:
+    """Where its tenant's state is kept."""
+    return owner(endpoints, request.head.tenant.name.encode(errors="replace"))
+
+
+def on_own_endpoint(
+    request: Request, scope: str, endpoints: Sequence[Endpoint]
+) -> tuple[Flow, str]:
+    """The flow and the scope in which a request that keeps state waits for its permit.
+
+    Its endpoint's pauses are all that concern it. And beyond that endpoint's slots, its tenant's
+    calls would hold those of the whole pool while they wait.
+    """
+    endpoint, flow = own_endpoint(request, endpoints), request.flow
+    if endpoint.max_in_flight and not has_quota(flow):
+        name = keyed_digest(endpoint.hash_key, flow.tenant)
+        flow = Flow(f"{flow.priority}{name}", flow.weight, max_in_flight=endpoint.max_in_flight)
+    return flow, scope and scope[:16] + endpoint.hash_key[:8].hex()
+
+
+def estimated_tokens(call: Call) -> int:
+    if call.inputs:
+        return call.inputs[0].base_tokens + sum(each.tokens for each in call.inputs)
+    return sum(r.estimate().limited_tokens for r in call.requests if isinstance(r, Request))
+
+
+def tenant_of(call: Call) -> str:
+    """Empty for a call that holds several tenants' requests."""
+    tenant = call.requests[0].flow.tenant
+    return tenant if all(each.flow.tenant == tenant for each in call.requests) else ""
+
+
+def demand_of(call: Call, affinity: Affinity) -> Demand:
+    is_high = any(not each.flow.priority for each in call.requests)
+    runs_model = call.target.api.runs_model
+    return Demand(tenant_of(call), call.scope, runs_model, is_high, affinity.conversation)
+
+
+def report_health(
+    endpoint: Endpoint, call: Call, result: Result, began_ms: float, now_ms: float
+) -> None:
+    health, verdict, api = endpoint.health, result.verdict, call.target.api
+    if verdict is Verdict.ANSWERED:
+        # A server whose model has crashed may still list it, and may still refuse a bad request.
+        if api.runs_model and result.status < 400:
+            health.succeeded(began_ms, now_ms)
+    elif verdict is Verdict.NEVER_SENT:
+        health.failed(began_ms, now_ms)
+    elif verdict is Verdict.SILENT:
+        health.was_silent(began_ms, now_ms)
+    elif verdict is Verdict.KEY_REFUSED and not _may_cause_401(call):
+        health.failed(began_ms, now_ms)
+    elif verdict in MAY_BE_THE_REQUEST:
+        health.erred(tenant_of(call), began_ms, now_ms)
+
+
+def _may_cause_401(call: Call) -> bool:
+    """Providers also answer 401 for a wrong organisation, or a route outside the key's scope."""
+    api = call.target.api
+    is_inference = api.runs_model and api.open_to_tenants
+    return not is_inference or any(may_name_payer(n.lower()) for n, _ in call.target.headers)
