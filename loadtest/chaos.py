@@ -1,4 +1,4 @@
-"""`make chaos`: three replicas and their Redis are killed, frozen and restarted under load."""
+"""`make chaos`: replicas, their Redis and a pool's servers are killed and frozen under load."""
 
 import argparse
 import asyncio
@@ -14,6 +14,7 @@ from redis.asyncio import Redis
 
 from loadtest.client import HOST, Client
 from loadtest.command import Figure, bounded, run, show
+from loadtest.endpoint_faults import endpoint_faults
 from loadtest.load import CallerPool, Outcome, Sample, Tally, ask
 from loadtest.processes import Gateway, Server
 from loadtest.questions import (
@@ -305,7 +306,7 @@ def judge_calls(
     ]
 
 
-async def chaos(min_answers: int) -> bool:
+async def fleet_faults(min_answers: int) -> list[Figure]:
     with Rig.named("chaos") as rig:
         upstream, redis = await rig.simulated(HEALTHY), await rig.redis()
         # A limit on slots makes a dead replica's leases matter to the others.
@@ -325,7 +326,13 @@ async def chaos(min_answers: int) -> bool:
         print("Waiting for Redis to empty ...")
         figures = judge_requests(replicas, await upstream.faulted_texts(), min_answers)
         figures += judge_calls(await upstream.counts(), injector.rejoined, injector.remote_members)
-        return show([*figures, await keys_left(redis)])
+        return [*figures, await keys_left(redis)]
+
+
+async def chaos(min_answers: int, only: str | None) -> bool:
+    fleet_met = only == "pool" or show(await fleet_faults(min_answers))
+    pool_met = only == "fleet" or show(await endpoint_faults())
+    return fleet_met and pool_met
 
 
 def main() -> None:
@@ -336,8 +343,9 @@ def main() -> None:
         default=50_000,
         help="go on after the last fault until this many are answered (default: %(default)s)",
     )
+    parser.add_argument("--only", choices=("fleet", "pool"), help="run one of the two parts")
     options = parser.parse_args()
-    run(lambda: chaos(options.requests))
+    run(lambda: chaos(options.requests, options.only))
 
 
 if __name__ == "__main__":

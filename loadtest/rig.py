@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -103,8 +104,8 @@ class Rig:
         With a `checkout`, its code runs in place of the working tree's.
         """
         port, admin_port = free_port(), admin_port or free_port()
+        settings.setdefault("UPSTREAM_URL", upstream.url)
         settings |= {
-            "UPSTREAM_URL": upstream.url,
             "LISTEN": f"{HOST}:{port}",
             "ADMIN_LISTEN": f"{HOST}:{admin_port}",
         }
@@ -119,6 +120,12 @@ class Rig:
         if redis:
             await asyncio.sleep(JOIN_S)
         return gateway
+
+    async def pool_gateway(
+        self, servers: Sequence[Server], redis: Server | None = None, **settings: Any
+    ) -> Gateway:
+        urls = ",".join(server.url for server in servers)
+        return await self.gateway(servers[0], redis, UPSTREAM_URL=urls, **settings)
 
     async def fleet(
         self, replicas: int, upstream: Server, redis: Server, **settings: Any

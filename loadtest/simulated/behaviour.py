@@ -13,6 +13,8 @@ class Behaviour:
     one_at_a_time: bool = False
     # Calls allowed in any second. 0: no limit.
     calls_per_s: int = 0
+    # False: its replies have no rate-limit headers.
+    reports_limit: bool = True
     # A larger body gets a fixed answer unread, so that it delays no other call. 0: no limit.
     max_parsed_bytes: int = 0
 

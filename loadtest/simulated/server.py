@@ -135,7 +135,7 @@ class Upstream:
     def _call(self, exchange: Exchange, work: Work) -> None:
         behaviour, now_s = self._behaviour, monotonic()
         admitted = self._window is None or self._window.admit(now_s)
-        headers = self._window.headers(now_s) if self._window else b""
+        headers = self._window.headers(now_s) if self._window and behaviour.reports_limit else b""
         if fault := (_fault_in(work) or self._draw_fault()) if admitted else "refused":
             self._ledger.fail(work, fault, behaviour.track_items)
             self._fail(exchange, fault, headers)

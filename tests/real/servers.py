@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -41,7 +42,7 @@ def running(command, ready, env, log=None):
                     output.seek(0)
                     pytest.fail(f"{command[0]} did not start\n{output.read()[-3000:]}")
                 time.sleep(0.05)
-            yield
+            yield child
         finally:
             child.terminate()
             try:
@@ -51,12 +52,27 @@ def running(command, ready, env, log=None):
                 child.wait()
 
 
+class ServerUrl(str):
+    """The URL of a running server, with the means to make that fail."""
+
+    process: subprocess.Popen
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
 @contextlib.contextmanager
 def model_server(command, **env):
     port = free_port()
     command = [*command, "--host", "127.0.0.1", "--port", port]
-    with running(command, lambda: answers(port, "/health"), os.environ | env):
-        yield f"http://127.0.0.1:{port}"
+    with running(command, lambda: answers(port, "/health"), os.environ | env) as process:
+        url = ServerUrl(f"http://127.0.0.1:{port}")
+        url.process = process
+        yield url
 
 
 def llama_server(gguf, *options):
