@@ -142,14 +142,15 @@ def next_step(failed: Sequence[FailedCall[M]], history: History) -> Step[M]:
             step.calls += filter(None, _halves(members))
         else:
             undecided.append(call)
-    # A request is to blame for its batch's failure only if others succeed, so it waits to see.
-    (step.hold if history.in_flight and not history.successes else step.fail).extend(finished)
     if history.in_flight or step.calls:
         step.hold += undecided
     elif undecided:
         _probe(undecided, history, step)
+    goes_on = history.in_flight or step.calls
+    # A request is to blame for its batch's failure only if others succeed, so it waits to see.
+    (step.hold if goes_on and not history.successes else step.fail).extend(finished)
     # They get no second retry unless some call succeeds.
-    (step.hold if history.in_flight or step.calls else step.fail).extend(silent)
+    (step.hold if goes_on else step.fail).extend(silent)
     return step
 
 

@@ -62,8 +62,11 @@ async def test_a_silent_upstream_gets_one_round_of_retries(launch, upstream, slo
     assert len(upstream.calls) == calls
 
 
-async def test_a_tenant_that_keeps_failing_batches_is_batched_apart(launch, upstream, queue):
-    upstream.behave = refuses_bad()
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_tenant_that_keeps_failing_batches_is_batched_apart(
+    launch, upstream, queue, status
+):
+    upstream.behave = refuses_bad(status)
     careless, careful = [await launch(**queue, **FIXED) for _ in range(2 if queue else 1)] * (
         1 if queue else 2
     )
@@ -73,7 +76,7 @@ async def test_a_tenant_that_keeps_failing_batches_is_batched_apart(launch, upst
             careless.embed("bad", tenant="careless"),
             embed_all(careful, inputs(3), tenant="careful"),
         )
-        assert failed.status == 400
+        assert failed.status == status
     assert sorted(len(call.items) for call in upstream.calls) == [1, 3]
     assert "fallback" not in {reply.reason for reply in replies}
 
