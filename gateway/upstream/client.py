@@ -18,6 +18,7 @@ from yarl import URL
 
 from gateway.errors import Code, GatewayError, NeverSent
 from gateway.upstream import posting
+from gateway.upstream.connector import Connector
 from gateway.upstream.encodings import decode_body
 from gateway.upstream.headers import Header, end_to_end, retry_headers
 from gateway.upstream.network import FixedAddress, keep_alive_socket, proxy_for
@@ -196,7 +197,7 @@ class Client:
     ) -> aiohttp.ClientSession:
         connect_s = min(_CONNECT_TIMEOUT_S, self._silence_s)
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
+            connector=Connector(
                 limit=0,
                 ssl=_tls() if self._secure else True,
                 socket_factory=_open_socket,

@@ -105,3 +105,13 @@ async def test_a_call_with_no_reply_fails_and_drops_its_connection(server, reply
         await server.post()
     assert raised.value.code is code
     await until(lambda: server.closed)
+
+
+async def test_a_reply_that_is_left_unread_is_not_taken_for_silence(server):
+    await server.client.close()
+    body, server.client = b"x" * 2**21, Client(server.url, 1)
+    server.replies = [b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)]
+    response = await server.post()
+    await asyncio.sleep(1.5)
+    assert await response.read_all() == body
+    response.close()
