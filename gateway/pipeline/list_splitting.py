@@ -129,7 +129,7 @@ class ListRequest:
         return response
 
     async def _fetch(self, request: Request, batchable: BatchInput) -> _Fetched:
-        profile, group = self._dispatcher.sender.endpoint.profile, self._group
+        profile, group = self._dispatcher.sender.profile, self._group
         if self._targets.may_cut(group, batchable, now_ms()):
             await self._targets.known()
 

@@ -27,15 +27,15 @@ async def parse(request: Request, *, needs_model: bool) -> None:
     is_list = isinstance(api.native, ListBatcher) and not request.head.batching.direct
     if is_list and await parse_whole(request):
         return
-    await _take_turn(request)
+    await request.take_turn()
     fields = read_fields(body, api.essential_names)
     if fields is None and needs_model:
-        await _take_turn(request)
+        await request.take_turn()
         request.model = model_in_doubtful_body(body)
     keep_essentials(request, fields)
     if len(body) > LONG_PASS_BYTES:
         # Now, because nothing that may want it later can wait for a turn.
-        await _take_turn(request)
+        await request.take_turn()
         request.estimate()
 
 
@@ -50,21 +50,21 @@ async def parse_whole(request: Request) -> bool:
     """False if the body is not JSON, or would cost too much. Raises GatewayError."""
     body, batcher = request.body, request.head.route.api.native
     is_large_list = isinstance(batcher, ListBatcher) and len(body) > _SMALL_BODY_BYTES
-    await _take_turn(request)
+    await request.take_turn()
     if is_large_list:
         values = density.count_strings(body)
     else:
         values = density.count_values(body) if len(body) <= _MAX_MERGED_BODY_BYTES else sys.maxsize
     if values > density.MAX_VALUES:
         return False
-    await _take_turn(request)
+    await request.take_turn()
     # This copy is in the merged call, or packed for Redis.
     copy_bytes = min(len(body), _MAX_MERGED_BODY_BYTES)
     size = density.text_bytes(body) + values * density.VALUE_BYTES
     claim = request.parsed = request.claim.another() if request.claim else None
     if claim and not await _take_room(request, claim, size + copy_bytes):
         return False
-    await _take_turn(request)
+    await request.take_turn()
     if isinstance(batcher, ListBatcher) and is_large_list:
         fields, size = parse_list_body(body, batcher.field) or (None, 0)
     else:
@@ -74,7 +74,7 @@ async def parse_whole(request: Request) -> bool:
     if fields is None:
         return False
     request.fields, request.unparsed = fields, False
-    await _take_turn(request)
+    await request.take_turn()
     return True
 
 
@@ -93,8 +93,3 @@ async def _take_room(request: Request, claim: Claim, size: int) -> bool:
         return True
     finally:
         waiting.release()
-
-
-async def _take_turn(request: Request) -> None:
-    if request.claim and len(request.body) > LONG_PASS_BYTES:
-        await request.claim.budget.take_turn()

@@ -57,6 +57,11 @@ class Planner:
         self.open_requests = 0
         self._settings, self._diagnostics = settings, diagnostics
         self._composite_policy = CompositePolicy()
+        self.dispatcher.watchers.append(self._follow_slots)
+        self._follow_slots()
+
+    def _follow_slots(self) -> None:
+        self.targets.slots = self.dispatcher.sender.limits.slots
 
     @property
     def is_busy(self) -> bool:
@@ -66,8 +71,7 @@ class Planner:
         )
 
     def reconfigure(self, upstream: Upstream, tightest_latency_ms: float) -> None:
-        """For a change that leaves its URL and kind as they are."""
-        self.targets.slots = upstream.max_in_flight or 0
+        """For a change that leaves its identity and kind as they are."""
         self.targets.configured_ms = tightest_latency_ms
         if upstream != self.upstream:
             self.upstream = upstream

@@ -136,7 +136,7 @@ class Handler:
             request.session = checked_name("Session", session)
             exchange.position = self._sessions.join(head.tenant, session)
             request.ordered = not exchange.position.is_first
-        needs_model = bool(pipeline.router.patterns)
+        needs_model = pipeline.router.needs_model
         if is_upload(http, head.route.api, needs_model=needs_model):
             await body.stream(needs_model=needs_model)
         else:

@@ -81,8 +81,8 @@ async def tunnel(
     metered = await pipeline.open_socket(request, protocols, max_bytes)
     upstream = metered.socket
 
-    async def admit(check: Callable[[str], Awaitable[None]], message: str) -> bool:
-        """Whether the message may be passed on. If not, the client is told why."""
+    async def admit(check: Callable[[str], Awaitable[None]], message: str) -> str | None:
+        """The message to pass on. If there is none, the client is told why."""
         try:
             await check(message)
         except GatewayError as error:
@@ -92,8 +92,8 @@ async def tunnel(
             if check == metered.from_upstream:
                 # The upstream is already at work, and only hanging up stops it.
                 raise ConnectionAbortedError from None
-            return False
-        return True
+            return None
+        return metered.renamed(message) if check == metered.from_client else message
 
     claims = claim.another(), claim.another()
     try:
@@ -136,7 +136,10 @@ async def tunnel(
 
 
 async def _pump(
-    source: Socket, sink: Socket, admit: Callable[[str], Awaitable[bool]], counted: _Counted | None
+    source: Socket,
+    sink: Socket,
+    admit: Callable[[str], Awaitable[str | None]],
+    counted: _Counted | None,
 ) -> bool:
     """Returns whether it ended with a close frame."""
     with contextlib.suppress(ConnectionError):
@@ -144,8 +147,9 @@ async def _pump(
             message = await source.receive()
             match message.type:
                 case WSMsgType.TEXT:
-                    if await admit(message.data):
-                        await sink.send_str(message.data)
+                    if (text := await admit(message.data)) is not None:
+                        await sink.send_str(text)
+                    del text
                 case WSMsgType.BINARY:
                     await sink.send_bytes(message.data)
                 case WSMsgType.PING:

@@ -86,3 +86,13 @@ def test_the_smallest_attachment_is_found_wherever_it_lies(offset):
 def test_a_long_text_is_priced_as_its_parts_are(words):
     part = words * 300
     assert estimate_tokens(part * 100) == pytest.approx(100 * estimate_tokens(part), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("path", "limit"),
+    [(CHAT, {"max_tokens": 50}), (GEMINI, {"generation_config": {"max_output_tokens": 50}})],
+)
+def test_a_bodys_essentials_keep_its_model_and_its_output_limit(path, limit):
+    api = find_route("POST", path).api
+    kept = api.essentials({"model": "m", "messages": ["dropped"], **limit})
+    assert (len(kept), kept["model"], api.estimate(b"", kept).output_tokens) == (2, "m", 50)

@@ -8,7 +8,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from tests.support.replica import embed_all, inputs, when_full
+from gateway.pipeline.budget import REQUEST
+from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.upstream import SimulatedUpstream, vector_of
 from tests.support.waiting import spawn, until
 
@@ -55,7 +56,7 @@ async def test_request_that_does_not_fit_waits_for_room(launch, upstream):
     await is_freed(replica)
 
 
-async def send_together(replica, path, bodies):
+async def send_together(replica, path, bodies, before_sending=lambda: None):
     """Sends the bodies only once every head has been read, and returns the statuses."""
     all_open = asyncio.Event()
 
@@ -68,20 +69,31 @@ async def send_together(replica, path, bodies):
         *(replica.send(path, late(b), headers={"Content-Length": str(len(b))}) for b in bodies)
     )
     await until(lambda: replica.gateway.handler.open == len(bodies))
+    before_sending()
     all_open.set()
     return [reply.status for reply in await asyncio.gather(*calls)]
 
 
-@pytest.mark.parametrize(
-    ("count", "text"),
-    [(1100, "word " * 3400), (2, "😀" + "word " * 1_600_000)],
-    ids=["many", "large"],
-)
-async def test_bodies_do_not_wait_for_each_other_to_be_parsed(launch, count, text):
+def embedding_bodies(count, text):
+    return [json.dumps({"model": "m", "input": each}).encode() for each in inputs(count, text)]
+
+
+async def test_bodies_that_fill_their_share_are_still_parsed_and_merged(launch, upstream):
+    replica, bodies = await launch(queue_timeout_ms=8000), embedding_bodies(100, "word " * 3400)
+    budget = replica.gateway.pipeline.budget
+
+    def fill_share():
+        budget.max_bytes = int(budget.used_bytes / REQUEST.tenant)
+
+    assert set(await send_together(replica, "/v1/embeddings", bodies, fill_share)) == {200}
+    assert len(upstream.calls) < len(bodies)
+    await is_freed(replica)
+
+
+async def test_large_bodies_do_not_wait_for_each_other_to_be_parsed(launch):
     replica = await launch(max_queued_mb=32, max_body_mb=8, queue_timeout_ms=8000)
-    texts = [f"{number} {text}" for number in range(count)]
-    bodies = [json.dumps({"model": "m", "input": each}).encode() for each in texts]
-    assert set(await send_together(replica, "/v1/embeddings", bodies)) == {200}
+    bodies = embedding_bodies(2, "😀" + "word " * 1_600_000)
+    assert await send_together(replica, "/v1/embeddings", bodies) == [200, 200]
     await is_freed(replica)
 
 
@@ -254,3 +266,22 @@ async def test_unfinished_socket_messages_count_against_their_tenant(launch, ups
     writer.write(bytes(5 * 2**20))
     await is_freed(replica)
     writer.transport.abort()
+
+
+@pytest.mark.parametrize(
+    ("settings", "modes"),
+    [
+        ({}, ["direct"] * 4),
+        ({"upstream_kind": "vllm"}, ["native"] * 4),
+        ({"cache_ttl_s": 60}, ["direct", "direct", "cache", "cache"]),
+    ],
+)
+async def test_a_long_chat_is_parsed_where_that_is_of_use(launch, upstream, settings, modes):
+    replica = await launch(
+        '[upstreams.default]\naliases = { m = "real" }', **settings, **when_full(2)
+    )
+    texts, fields = inputs(2, "word " * 4000), {"max_tokens": 4, "temperature": 0}
+    replies = [reply for _ in range(2) for reply in await chat_all(replica, texts, fields)]
+    assert [reply.mode for reply in replies] == modes
+    assert {call.body["model"] for call in upstream.calls} == {"real"}
+    await is_freed(replica)

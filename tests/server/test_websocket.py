@@ -101,3 +101,18 @@ async def test_a_close_loses_no_message_while_the_client_is_still_talking(launch
                 heard += 1
                 await socket.send_str("more")
             assert (heard, socket.close_code) == (300, 4001)
+
+
+async def test_an_alias_in_a_clients_message_is_rewritten(launch, upstream):
+    async def echoes(call):
+        socket = web.WebSocketResponse()
+        await socket.prepare(call.http)
+        async for message in socket:
+            await socket.send_json({"heard": message.json()["model"], "model": "fast"})
+        return socket
+
+    upstream.behave = echoes
+    replica = await launch('[upstreams.default]\naliases = { fast = "small-1" }')
+    async with replica.http.ws_connect(f"{replica.url}/v1/responses") as socket:
+        await socket.send_json({"type": "response.create", "model": "fast"})
+        assert await socket.receive_json(timeout=10) == {"heard": "small-1", "model": "fast"}
