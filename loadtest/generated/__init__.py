@@ -1,0 +1,1 @@
+"""Seeded upstreams and loads, played in simulated time to test the adaptive controller."""
