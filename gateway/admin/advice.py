@@ -96,6 +96,11 @@ _ALONE = {
         "Nothing is lost. If the upstream takes more, raise BATCHGATE_MAX_BATCH_SIZE or "
         "BATCHGATE_MAX_BATCH_TOKENS. A size that it has refused is avoided for a few minutes.",
     ),
+    "costly": (
+        "Merging would have been slower",
+        "The upstream has room, and most of a call's time goes on its text. Requests merge again "
+        "when they have to queue. If calls are what is scarce, set BATCHGATE_UPSTREAM_RPM.",
+    ),
     "urgent": (
         "The request would not wait",
         "High priority, and a queue timeout close to BATCHGATE_MAX_WAIT_MS, do not wait for "

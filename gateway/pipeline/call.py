@@ -13,7 +13,7 @@ from gateway.pipeline.retry import Failure
 from gateway.pipeline.streams import Pipe, Relay
 from gateway.pipeline.target import Target
 from gateway.scheduling.adaptive.controller import Controller
-from gateway.scheduling.adaptive.latency import Sample
+from gateway.scheduling.adaptive.sample import Sample
 from gateway.scheduling.model import Permit
 from gateway.upstream.client import Body
 from gateway.upstream.endpoint import Endpoint

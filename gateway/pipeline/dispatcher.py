@@ -35,7 +35,7 @@ from gateway.pipeline.sender import Sender
 from gateway.pipeline.tenants import fleet_key, has_quota
 from gateway.pipeline.waiters import BatchWaiter, Deadlines, RequestWaiter, State, Waiter
 from gateway.pipeline.wire import RemoteRequest, RemoteResult, pack_request, unpack_request
-from gateway.scheduling.adaptive.latency import Sample
+from gateway.scheduling.adaptive.sample import Sample
 from gateway.scheduling.local.queue import Queue
 from gateway.scheduling.local.scheduler import LocalScheduler
 from gateway.scheduling.model import Entry, Flow, Permit, QuotaWait, Scheduler
@@ -362,7 +362,7 @@ class Dispatcher:
             self._sampled_id = result.batch_id
             with contextlib.suppress(msgspec.ValidationError):
                 sample = msgspec.convert(result.sample, Sample)
-                waiter.group.route.controller.observe(sample, now_ms())
+                waiter.group.route.controller.observe(sample)
 
     def lost(self, entry: Entry) -> None:
         waiter = self._dequeue(entry)

@@ -11,6 +11,7 @@ from gateway.config.settings import MB, Settings
 from gateway.pipeline.diagnostics import Diagnostics
 from gateway.pipeline.isolation import Quarantine
 from gateway.pipeline.learned_limits import NO_LIMIT, LearnedLimits, SizeLimit
+from gateway.pipeline.pacing import limits_of
 from gateway.pipeline.request import Request
 from gateway.pipeline.target import Digest, Target
 from gateway.scheduling.adaptive.call_time import CallTime
@@ -30,6 +31,7 @@ class RouteState:
     """What is known about one route, credential and model, whatever the other parameters."""
 
     controller: Controller
+    model: str
     # A merged stream has shown that the upstream numbers its choices.
     numbers_choices: bool = False
     call_time: CallTime = field(default_factory=CallTime)
@@ -63,7 +65,7 @@ class MergeableGroup(BatchGroup):
 
 
 def _one_at_a_time(scope: str, base_tokens: int = 0) -> Rules:
-    return Rules(1, 1, base_tokens, FlushPolicy.FIXED, False, scope, Tuning(1, 0))
+    return Rules(1, 1, base_tokens, FlushPolicy.FIXED, False, scope, Tuning(0))
 
 
 def _derived_key(text: str) -> str:
@@ -141,7 +143,7 @@ class BatchGroups:
         limit, rules = group.learned.limit_for(tenant, now_ms), group.rules
         if self._quarantine.holds(tenant, now_ms):
             wait_ms = max(self._upstream.max_wait_ms, self._quarantine.spacing_ms)
-            rules = rules._replace(tuning=Tuning(rules.max_items, wait_ms))
+            rules = rules._replace(tuning=Tuning(wait_ms))
             if self._quarantine.spacing_ms and rules.flush is FlushPolicy.ADAPTIVE:
                 rules = rules._replace(flush=FlushPolicy.FIXED)
             key = _derived_key(f"quarantine {group.key} {tenant}")
@@ -172,7 +174,8 @@ class BatchGroups:
         subject = (digest.key,) if composite else (scope, path, batchable.variant)
         route = self._routes.get(subject)
         if route is None:
-            route = RouteState(Controller(max_items, wait_ms))
+            spacing_ms = limits_of(self._upstream).call_ms
+            route = RouteState(Controller(wait_ms, spacing_ms, saves_tokens=composite), model)
             remember(self._routes, subject, route)
         row_bytes = learned.row_bytes or batchable.reply_bytes // len(batchable.items)
         max_items = min(
@@ -190,7 +193,7 @@ class BatchGroups:
             flush,
             self._profile.self_hosted and batcher.idempotent,
             scope,
-            route.controller.tuning if tuned else Tuning(max_items, wait_ms),
+            route.controller.tuning if tuned else Tuning(wait_ms),
         )
         return MergeableGroup(
             *(digest.key, rules, digest.secret),

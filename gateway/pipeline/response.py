@@ -34,6 +34,7 @@ class Reason(StrEnum):
     FULL = auto()
     WAITED = auto()
     IDLE = auto()
+    COSTLY = auto()
     PRIORITY = auto()
     HURRIED = auto()
     LONG = auto()

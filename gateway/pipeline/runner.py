@@ -27,7 +27,7 @@ from gateway.pipeline.sender import Sender
 from gateway.pipeline.shared_stream import KEEP_ALIVE, PendingStream
 from gateway.pipeline.streams import Pipe
 from gateway.pipeline.wire import user_agent_of
-from gateway.scheduling.adaptive.latency import Sample
+from gateway.scheduling.adaptive.sample import Sample
 from gateway.scheduling.model import Entry, Permit, Scheduler
 from gateway.telemetry.recorder import Recorder
 from gateway.upstream.encodings import offering_readable_encodings

@@ -20,9 +20,8 @@ from gateway.pipeline.resend_policy import RetryBudget
 from gateway.pipeline.response import Mode
 from gateway.pipeline.retry import Cause
 from gateway.pipeline.send import send
-from gateway.scheduling.adaptive.latency import Sample
+from gateway.scheduling.adaptive.sample import Sample
 from gateway.scheduling.model import NO_FEEDBACK, Feedback
-from gateway.telemetry.records import CLIENT_CLOSED, CallEnd, CallStart
 from gateway.telemetry.traces import CallSpan
 from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.faults import Verdict
@@ -177,8 +176,9 @@ class Sender:
             pace = pace._replace(pause_ms=self._max_shared_pause_ms)
         if not (call.controller and result.accepted):
             return Feedback(pace=pace)
-        call.sample = Sample.of(permit, sum(len(each.items) for each in call.inputs), took_ms)
-        call.controller.observe(call.sample, self.last_call_ms)
+        sizes = [(len(each.items), each.tokens) for each in call.inputs]
+        call.sample = Sample.of(permit, sizes, took_ms)
+        call.controller.observe(call.sample)
         return Feedback(None, len(call.inputs), call.controller.tuning, pace)
 
 

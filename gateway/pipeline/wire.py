@@ -12,7 +12,7 @@ from gateway.batching.usage import Usage
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
-from gateway.scheduling.adaptive.latency import Sample
+from gateway.scheduling.adaptive.sample import Sample
 from gateway.scheduling.model import Flow
 from gateway.upstream.headers import Header, portable
 

@@ -24,8 +24,14 @@ RECHECK_MS = 1000
 # Nobody knows when a call will end, so a tenant at its `max_in_flight` is told to wait this long.
 CAP_WAIT_MS = 1000
 
-# How often the stall timeout doubles as more calls go unanswered.
+# How often the stall timeout doubles while no call is answered.
 MAX_DOUBLINGS = 4
+# A backlog is divided among the workers. Tokens in flight count at this weight, which is under 1
+# so that batches shrink again once the backlog has gone.
+IN_FLIGHT_WEIGHT = 0.8
+# Cutting a batch short to spare it padding costs each request that is left behind a call's spacing.
+# This is the share of the backlog that it is expected to leave behind.
+LEFT_BEHIND = 0.5
 # A priority that has been skipped this often goes next, which keeps it above 5% of dispatches.
 MAX_SKIPS = 16
 # Long answers merge when a request limit would take longer than this to clear the queue.

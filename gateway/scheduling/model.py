@@ -13,6 +13,8 @@ import msgspec
 
 # The share of a rate limit that is used: providers check short windows, and timing has jitter.
 PACE_MARGIN = 0.97
+# Beyond any call. Infinity would not survive Lua's arithmetic.
+UNLIMITED_TOKENS = 1e15
 
 
 def spacing_ms(per_minute: float | None, margin: float = PACE_MARGIN) -> float:
@@ -73,17 +75,29 @@ class Flow(NamedTuple):
 class Tuning(NamedTuple):
     """The part of the flush rule that is learned from the upstream's replies."""
 
-    size: int
     wait_ms: float
-    # Calls in flight at which partial batches, and full ones, are held back.
-    max_partial_calls: int = 0
-    max_calls: int = 0
     # How long after a reply to wait for its callers to come back.
     return_wait_ms: float = 0
-    # How long after the last flush those two caps stop applying, since a call may have stalled.
-    stall_timeout_ms: float = 0
-    # With fewer calls in flight than this, other requests are unlikely and are not waited for.
-    min_busy_calls: int = 0
+    # With this many calls in flight, requests are held until one ends.
+    max_calls: int = 0
+    # Those calls have stalled after this long, or after this long for each of their tokens.
+    stall_ms: float = 0
+    stall_token_ms: float = 0
+    # The tokens that any batch may hold, because they slow nobody much.
+    free_tokens: float = UNLIMITED_TOKENS
+    # Behind a backlog a batch grows to this size. It then gains nothing by being held.
+    efficient_tokens: float = UNLIMITED_TOKENS
+    # Both of those stop here, because nothing is known of larger calls.
+    max_tokens: float = UNLIMITED_TOKENS
+    # The tokens that padding a batch's items to its longest may add.
+    max_padding: float = UNLIMITED_TOKENS
+    # Under a request limit, a batch may always hold this many tokens, or this share of the backlog.
+    paced_tokens: float = 0
+    paced_share: float = 0
+    # The next request goes alone, for comparison.
+    probe: bool = False
+    # The calls that it was learned from. One from fewer does not at once replace it.
+    samples: int = 0
 
 
 class Rules(NamedTuple):
@@ -141,6 +155,9 @@ class Permit:
     # Calls of its scope already in flight, and items of its group left waiting.
     overlap: int
     backlog: int
+    # The mean size of its group's calls in flight, and the time since one of them began or ended.
+    overlap_tokens: float
+    progress_ms: float
     # The spacing that request limits put between calls, and the part of that which was learned.
     call_ms: float
     learned_ms: float

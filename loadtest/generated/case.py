@@ -109,7 +109,11 @@ class Play:
         return True
 
     def _begin(self, phase: Phase) -> None:
-        self._phase, self._changed_ms, self.server.upstream = phase, self.clock.now_ms, phase.upstream
+        self._phase, self._changed_ms, self.server.upstream = (
+            phase,
+            self.clock.now_ms,
+            phase.upstream,
+        )
         if phase.rate_per_s:
             self._next_arrival(phase)
         for caller in range(phase.callers):

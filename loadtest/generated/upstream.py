@@ -35,8 +35,10 @@ class Upstream:
     knee: float = math.inf
     # The sigma of a log-normal factor.
     noise: float = 0.02
-    # It refuses a call beyond this many in any second, and says so in its headers. 0: no limit.
+    # It refuses a call beyond this many in any second. 0: no limit.
     calls_per_s: int = 0
+    # Its headers state that limit.
+    reports_limit: bool = True
 
     def work_ms(self, lengths: Sequence[int]) -> float:
         tokens = len(lengths) * max(lengths) if self.pads else sum(lengths)

@@ -95,7 +95,7 @@ def _result(response):
     return b"\0" + messages.encode(RemoteResult.of(request, response, None, None))
 
 
-_FACTS = messages.Facts("full", False, 0, 0, 0, 0, 1, 1)
+_FACTS = messages.Facts("full", False, 0, 0, 0, 0, 0, 0, 1, 1)
 _ROWS = [_OWN[0], _FLOW.id, 0, _REMOTE, _FLOW.id, len(_PAYLOAD), _OWN[2], _FLOW.id, 0]
 
 TARGETS = {

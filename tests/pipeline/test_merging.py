@@ -191,7 +191,7 @@ async def test_a_replica_learns_from_a_call_that_another_led(launch, upstream, r
     assert len(upstream.calls) == 2
     for replica in replicas:
         [route] = replica.planner.groups._routes.values()
-        assert route.controller._estimates.latency.baseline.items == 2
+        assert route.controller.tuning.samples
 
 
 async def test_what_was_learned_outlasts_an_idle_spell(launch):

@@ -7,7 +7,9 @@ HEADERS = {"x-ratelimit-limit-requests": "600", "x-ratelimit-limit-tokens": "600
 
 
 def refused(recent_calls, recent_ms, learned_ms=0):
-    return Permit("", None, [], "", False, 0, 0, learned_ms, learned_ms, recent_calls, recent_ms)
+    return Permit(
+        "", None, [], "", False, 0, 0, 0, 0, learned_ms, learned_ms, recent_calls, recent_ms
+    )
 
 
 def test_headers_set_the_pace_only_where_the_operator_has_not():

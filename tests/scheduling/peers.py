@@ -54,9 +54,7 @@ def group(
 ):
     """A new batch key. By default its requests go one by one, at once."""
     scope = scope and digest(scope, 8)
-    rules = Rules(
-        size, tokens, base_tokens, flush, by_length, scope, Tuning(size, wait_ms, **tuning)
-    )
+    rules = Rules(size, tokens, base_tokens, flush, by_length, scope, Tuning(wait_ms, **tuning))
     return BatchGroup(digest(str(next(_serial)), 16), rules, SECRET)
 
 

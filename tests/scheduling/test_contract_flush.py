@@ -109,9 +109,70 @@ async def test_callers_just_answered_are_waited_for(site):
 
 async def test_a_release_brings_the_next_tuning(site):
     peer = await site.join(slots=1)
-    peer.submit_many(8, group(4))
-    permits = await peer.serve(3, lambda _: Feedback(tuning=Tuning(2, 0)))
+    peer.submit_many(8, group(4), tokens=10)
+    permits = await peer.serve(3, lambda _: Feedback(tuning=Tuning(0, max_tokens=20)))
     assert [len(permit.members) for permit in permits] == [4, 2, 2]
+
+
+async def test_a_replica_that_knows_little_does_not_at_once_replace_the_tuning(site):
+    peer = await site.join(slots=1)
+    peer.submit_many(16, group(4, samples=3), tokens=10)
+    permits = await peer.serve(5, lambda _: Feedback(tuning=Tuning(0, max_tokens=20, samples=1)))
+    assert [len(permit.members) for permit in permits] == [4, 4, 4, 2, 2]
+
+
+def adaptive(**tuning):
+    return group(100, NEVER_MS, flush=FlushPolicy.ADAPTIVE, stall_ms=NEVER_MS, **tuning)
+
+
+async def sizes(peer, count):
+    return [len((await peer.next()).members) for _ in range(count)]
+
+
+async def test_requests_too_costly_to_merge_go_alone_at_once(site):
+    peer = await site.join()
+    peer.submit_many(3, adaptive(max_calls=9, free_tokens=15), tokens=10)
+    permits = [await peer.next() for _ in range(3)]
+    assert [(len(permit.members), permit.reason) for permit in permits] == [(1, "costly")] * 3
+    assert [permit.overlap_tokens for permit in permits] == [0, 10, 10]
+
+
+async def test_a_backlog_is_divided_among_the_workers_or_the_slots(site):
+    peer = await site.join()
+    peer.submit_many(40, adaptive(max_calls=2, free_tokens=15), tokens=10)
+    assert await sizes(peer, 2) == [20, 18]
+    assert await peer.has_nothing()
+    peer.scheduler.set_limits(Limits(slots=3))
+    peer.submit_many(30, adaptive(max_calls=10, free_tokens=15), tokens=10)
+    assert await sizes(peer, 1) == [10]
+
+
+async def test_efficient_batches_are_not_held(site):
+    peer = await site.join()
+    peer.submit_many(11, adaptive(max_calls=1, free_tokens=0, efficient_tokens=50), tokens=10)
+    assert await sizes(peer, 2) == [5, 5]
+    assert await peer.has_nothing()
+
+
+async def test_a_batch_ends_where_padding_would_cost_more_than_a_call(site):
+    peer, key = await site.join(slots=1), group(10, max_padding=100)
+    for tokens in (10, 12, 50, 500, 450, 10):
+        peer.submit(key, tokens=tokens)
+    assert [len(permit.members) for permit in await peer.serve(3)] == [3, 2, 1]
+
+
+async def test_under_a_request_limit_a_batch_takes_its_share_of_the_backlog(site):
+    peer = await site.join()
+    peer.submit_many(
+        40, adaptive(max_calls=9, max_tokens=10, paced_share=0.5, paced_tokens=70), tokens=10
+    )
+    assert await sizes(peer, 3) == [20, 10, 7]
+
+
+async def test_a_probe_sends_one_request_alone(site):
+    peer = await site.join(slots=1)
+    peer.submit_many(5, adaptive(probe=True))
+    assert [len(permit.members) for permit in await peer.serve(2)] == [1, 4]
 
 
 async def test_a_batch_is_flushed_only_when_a_slot_is_free(site):

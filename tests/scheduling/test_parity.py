@@ -9,7 +9,15 @@ import pytest
 from gateway.config.redis_url import parse_redis_url
 from gateway.scheduling.constants import ENTRY_ID_LENGTH, REPLICA_ID_LENGTH, STATE_DROPPED
 from gateway.scheduling.local.queue import Queue
-from gateway.scheduling.model import Debit, Feedback, FlushPolicy, Limits, Pace, Tuning
+from gateway.scheduling.model import (
+    UNLIMITED_TOKENS,
+    Debit,
+    Feedback,
+    FlushPolicy,
+    Limits,
+    Pace,
+    Tuning,
+)
 from gateway.scheduling.redis import messages
 from gateway.scheduling.redis.link import connect
 from gateway.scheduling.redis.outbox import Outbox
@@ -109,9 +117,24 @@ def random_limits(rng):
 
 
 def random_tuning(rng):
-    caps = rng.randint(0, 2), rng.randint(0, 3)
-    waits_ms = rng.choice([0, 4.5, 30]), rng.choice([25, 200])
-    return Tuning(rng.randint(1, 9), rng.choice([0, 5, 40]), *caps, *waits_ms, rng.randint(0, 3))
+    def tokens():
+        return rng.choice([UNLIMITED_TOKENS, rng.uniform(0, 60), rng.uniform(0, 400)])
+
+    return Tuning(
+        wait_ms=rng.choice([0, 5, 40]),
+        return_wait_ms=rng.choice([0, 4.5, 30]),
+        max_calls=rng.randint(0, 3),
+        stall_ms=rng.choice([25, 200]),
+        stall_token_ms=rng.choice([0, 0.5]),
+        free_tokens=tokens(),
+        efficient_tokens=tokens(),
+        max_tokens=tokens(),
+        max_padding=tokens(),
+        paced_tokens=rng.choice([0, 0, 30.5]),
+        paced_share=rng.choice([0, 0, 0.4]),
+        probe=rng.random() < 0.2,
+        samples=rng.randint(0, 3),
+    )
 
 
 def random_group(rng):

@@ -88,7 +88,7 @@ class Player(Peer):
 
 def feedback(rng, permit):
     used = {member.flow.id: rng.randint(0, 200) for member in permit.members}
-    tuning = Tuning(rng.randint(1, 9), 2, rng.randint(0, 2), rng.randint(0, 2), 1, 5)
+    tuning = Tuning(2, 1, rng.randint(0, 2), 5, free_tokens=rng.randint(0, 200), max_padding=50)
     pace = Pace(rng.choice([0, 3]), rng.choice([0, 1]), rng.choice([0, 0.01]), True)
     maybe = [rng.choice([None, value]) for value in (used, tuning, pace)]
     return Feedback(maybe[0], len(permit.members), *maybe[1:])

@@ -1,81 +1,128 @@
-"""The adaptive part of the flush rule: from an upstream's replies to a Tuning. No I/O, no clock.
+"""The adaptive controller: from an upstream's replies to the queue's Tuning. No I/O, no clock.
 
-Two searches share the samples: for how many calls the upstream works on at once, and for the
-size beyond which an item costs more. Both keep probing. Every replica with a member in a call
-gets its sample, so their controllers converge under load. Nothing depends on that: a sample records
-how many calls were in flight, whatever this controller last asked for.
+With a call's time modelled as `fixed + per_token * tokens` on `workers` workers:
+
+    calls in flight  <=  min(workers, RAMP * the most that have been seen)
+    a batch's tokens <=  SLOWDOWN * typical time / per_token    while the upstream has room
+                         EFFICIENT * fixed / per_token          behind a backlog
+
+Every replica with a member in a call gets its sample, and the leader's tuning goes to the queue.
 """
 
 from typing import NamedTuple
 
-from gateway.scheduling.adaptive.concurrency import FIRST_CALLS, Concurrency
-from gateway.scheduling.adaptive.knee import Knee
-from gateway.scheduling.adaptive.latency import BRIEF_MS, Latency, Point, Sample
-from gateway.scheduling.model import Tuning
+from gateway.scheduling.adaptive import parameters as p
+from gateway.scheduling.adaptive.sample import Sample
+from gateway.scheduling.adaptive.upstream_model import UpstreamModel
+from gateway.scheduling.model import UNLIMITED_TOKENS, Tuning
 
-_MIN_STALL_TIMEOUT_MS = 25
+# Room for two typical requests, and a margin for their spread.
+_PAIR = 2.5
 
 
-class _Estimates(NamedTuple):
-    latency: Latency
-    concurrency: Concurrency
-    knee: Knee
+class Estimates(NamedTuple):
+    """What the controller believes, for /stats and /metrics."""
+
+    fixed_ms: float
+    token_ms: float
+    # None: unlimited, as far as has been seen.
+    workers: int | None
+    max_calls: int
+    # What a batch may hold while the upstream has room.
+    batch_tokens: float
+    # Merging would slow typical requests, so they go alone unless they have to queue.
+    steps_aside: bool
 
 
 class Controller:
-    """One per kind of work on one upstream, in each replica."""
+    """One for each kind of work on an upstream, in each replica."""
 
-    def __init__(self, max_size: int, max_wait_ms: float) -> None:
-        self._max_size, self._max_wait_ms = max_size, max_wait_ms
-        self._estimates: _Estimates | None = None
-        # The moving average of how often a batch's members arrived in a burst.
-        self._burstiness = 0.5
-        wait_ms = min(max_wait_ms, BRIEF_MS)
-        self.tuning = Tuning(max_size, wait_ms, FIRST_CALLS, stall_timeout_ms=_MIN_STALL_TIMEOUT_MS)
+    def __init__(
+        self, max_wait_ms: float, spacing_ms: float = 0, *, saves_tokens: bool = False
+    ) -> None:
+        """With `saves_tokens` merging is worth its time, so only calls in flight are limited."""
+        self._max_wait_ms, self._saves_tokens = max_wait_ms, saves_tokens
+        self._model: UpstreamModel | None = None
+        self._samples = self._peak_calls = 0
+        self._largest_tokens = self._request_tokens = 0.0
+        # Calls in a row that were merged, and that were not. The first lone call is due at once.
+        self._merged_run, self._lone_run = p.PROBE_INTERVAL, 0
+        self.tuning = Tuning(
+            min(max_wait_ms, p.BRIEF_MS),
+            max_calls=p.FIRST_CALLS,
+            stall_ms=p.FIRST_STALL_MS,
+            max_tokens=UNLIMITED_TOKENS if saves_tokens or spacing_ms else p.FIRST_TOKENS,
+        )
 
-    def observe(self, sample: Sample, now_ms: float) -> None:
-        point = Point(sample.calls, sample.items, sample.took_ms)
-        if self._estimates is None:
-            first = Latency(point)
-            self._estimates = _Estimates(first, Concurrency(first), Knee(self._max_size, first))
-        latency, concurrency, knee = self._estimates
-        latency.observe(point)
-        knee.tick()
-        if point.calls <= (concurrency.calls if concurrency.limited else 1):
-            knee.observe(sample)
-        was_limited = concurrency.limited
-        concurrency.observe(point, now_ms, backlog=sample.backlog)
-        if not concurrency.limited and (was_limited or (sample.spacing_ms and sample.backlog)):
-            # Small batches would only take more calls.
-            knee.reset()
-        if sample.bursty is not None:
-            self._burstiness += 0.2 * (sample.bursty - self._burstiness)
-        self.tuning = self._tuning(self._estimates, sample.spacing_ms)
+    def observe(self, sample: Sample) -> None:
+        if self._model:
+            self._model.observe(sample)
+        else:
+            self._model = UpstreamModel(sample)
+        workers = self._model.best.workers
+        self._samples = min(self._samples + 1, p.MAX_SAMPLES)
+        self._peak_calls = int(min(max(self._peak_calls, sample.overlap + 1), workers))
+        self._largest_tokens = max(self._largest_tokens, sample.tokens)
+        self._request_tokens += max(p.MEAN_GAIN, 1 / self._samples) * (
+            sample.tokens / max(1, sample.requests) - self._request_tokens
+        )
+        is_merged = sample.requests > 1
+        self._merged_run = self._merged_run + 1 if is_merged else 0
+        self._lone_run = 0 if is_merged else self._lone_run + 1
+        self.tuning = self._timing(self._model)
+        if not self._saves_tokens:
+            self.tuning = self._sized(self.tuning, self._model, sample.spacing_ms)
 
-    def _tuning(self, estimates: _Estimates, spacing_ms: float) -> Tuning:
-        latency, concurrency, knee = estimates
-        calls, baseline_ms, min_ms = concurrency.allowed, latency.baseline.ms, latency.min_ms
-        wait_ms = min(self._max_wait_ms, max(min_ms, BRIEF_MS))
-        gap_ms = max(wait_ms, spacing_ms)
-        # Little's law: the calls in flight if one leaves after every gap.
-        steady_calls = baseline_ms / gap_ms if gap_ms else calls
-        stall_timeout_ms = max(1.5 * gap_ms, _MIN_STALL_TIMEOUT_MS)
-        if concurrency.limited:
-            stall_timeout_ms += 2 * max(baseline_ms, latency.recent_ms)
-        max_partial_calls = int(max(1.25 * steady_calls, 2 * concurrency.unqueued_calls))
-        return_wait_ms = min_ms / 10
-        if self._burstiness > 0.55:
-            # The wait ends as soon as they are all back, so a generous one costs little.
-            return_wait_ms = max(min_ms / 2, baseline_ms / 4)
-        elif self._burstiness < 0.25 and spacing_ms > wait_ms:
-            # Waiting for a reply would waste a call that the rate limit allows, and gather nobody.
-            max_partial_calls += 1
+    def _timing(self, model: UpstreamModel) -> Tuning:
+        """When batches go."""
+        line = model.best.line
+        wait_ms = min(self._max_wait_ms, max(line.fixed_ms, p.BRIEF_MS))
         return Tuning(
-            knee.size,
             wait_ms,
-            max_partial_calls=max(1, min(calls, max_partial_calls)),
-            max_calls=calls if concurrency.limited else 0,
-            return_wait_ms=min(wait_ms, 0.5 + return_wait_ms),
-            stall_timeout_ms=stall_timeout_ms,
-            min_busy_calls=int(min(steady_calls, concurrency.calls) / 2),
+            return_wait_ms=min(wait_ms, 0.5 + p.RETURN_WAIT * model.typical_ms),
+            max_calls=int(min(model.best.workers, p.RAMP * self._peak_calls)),
+            stall_ms=max(p.STALL * max(line.fixed_ms, model.typical_ms), p.BRIEF_MS),
+            stall_token_ms=p.STALL * line.token_ms,
+            samples=self._samples,
+        )
+
+    def _sized(self, tuning: Tuning, model: UpstreamModel, spacing_ms: float) -> Tuning:
+        """What batches hold."""
+        best, typical_ms = model.best, model.typical_ms
+        fixed_ms, token_ms = best.line.fixed_ms, best.line.token_ms
+
+        def tokens_in(time_ms: float) -> float:
+            return time_ms / max(token_ms, time_ms / UNLIMITED_TOKENS) if time_ms else 0
+
+        free_tokens = tokens_in(max(tuning.wait_ms / 2, p.SLOWDOWN * typical_ms))
+        if self._lone_run >= p.PROBE_INTERVAL:
+            free_tokens = max(free_tokens, _PAIR * self._request_tokens)
+        # A lone call would waste a request limit, and cannot be quicker on a single worker.
+        probe = self._merged_run >= p.PROBE_INTERVAL and best.workers > 1 and not spacing_ms
+        if probe:
+            self._merged_run = 0
+        return tuning._replace(
+            free_tokens=free_tokens,
+            efficient_tokens=tokens_in(p.EFFICIENT * fixed_ms),
+            max_tokens=max(p.FIRST_TOKENS, p.REACH * self._largest_tokens),
+            max_padding=tokens_in(fixed_ms) if best.pads else UNLIMITED_TOKENS,
+            paced_tokens=tokens_in(spacing_ms),
+            paced_share=min(1, spacing_ms / (p.DRAIN * typical_ms)),
+            probe=probe,
+        )
+
+    @property
+    def estimates(self) -> Estimates | None:
+        """None before the first reply."""
+        if self._model is None:
+            return None
+        best, tuning = self._model.best, self.tuning
+        tokens = max(min(tuning.free_tokens, tuning.max_tokens), tuning.paced_tokens)
+        return Estimates(
+            best.line.fixed_ms,
+            best.line.token_ms,
+            int(best.workers) if best.workers in p.WORKER_COUNTS else None,
+            tuning.max_calls,
+            tokens,
+            steps_aside=tuning.free_tokens < 2 * self._request_tokens > tuning.paced_tokens,
         )

@@ -1,6 +1,7 @@
 """Choosing a batch's members from the lanes of one batch group. fill.lua does the same."""
 
 import heapq
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,15 +17,18 @@ _CAPPED_RANK = len(Priority) + 1
 class BatchBudget(NamedTuple):
     items: int
     tokens: float
+    # The tokens that padding every item to the longest may add.
+    padding: float
 
 
 def choose(group: GroupState, order: Iterator[Entry], max_tokens: float) -> list[Entry]:
     """The next batch, from the group's entries in fair order."""
-    budget = BatchBudget(group.size, max_tokens)
+    budget = BatchBudget(group.rules.max_items, max_tokens, group.max_padding)
     in_order, group.reordered = group.reordered, False
-    if not group.rules.by_length or in_order or group.items <= budget.items:
+    has_backlog = group.items > budget.items or group.tokens > budget.tokens
+    if not group.rules.by_length or in_order or not has_backlog:
         return _fitting(order, budget)
-    window = _fitting(order, BatchBudget(2 * budget.items, 2 * budget.tokens))
+    window = _fitting(order, BatchBudget(2 * budget.items, 2 * budget.tokens, math.inf))
     similar = _by_length(window, budget)
     group.reordered = similar is not None
     return similar or _fitting(window, budget)
@@ -76,11 +80,15 @@ def fair_order(
 def _fitting(entries: Iterator[Entry] | list[Entry], budget: BatchBudget) -> list[Entry]:
     """As many from the front as fit, and at least one."""
     taken: list[Entry] = []
-    items, tokens = budget
+    max_items, max_tokens, max_padding = budget
+    items = tokens = 0
+    longest = 0.0
     for entry in entries:
-        items -= entry.items
-        tokens -= entry.tokens
-        if taken and (items < 0 or tokens < 0):
+        items += entry.items
+        tokens += entry.tokens
+        longest = max(longest, entry.tokens / entry.items)
+        is_over = items > max_items or tokens > max_tokens or items * longest > tokens + max_padding
+        if taken and is_over:
             break
         taken.append(entry)
     return taken

@@ -71,7 +71,7 @@ class Queue:
         rules = entry.group.rules
         group = self._groups.get(entry.group.key)
         if group is None or group.is_idle(now_ms):
-            group = self._groups[entry.group.key] = GroupState(rules, rules.tuning)
+            group = self._groups[entry.group.key] = GroupState.starting(rules)
         flow = self._activate(entry.flow, now_ms)
         group.rules, tenant = rules, flow.tenant
         if tenant.policy != entry.flow:
@@ -154,8 +154,9 @@ class Queue:
             if feedback.pace:
                 scope.learn(feedback.pace, now_ms, self._replicas)
         if group := lease.group:
-            group.in_flight -= 1
-            group.tuning = feedback.tuning or group.tuning
+            group.end_call(lease.tokens, lease.generation, now_ms)
+            if feedback.tuning:
+                group.retune(feedback.tuning)
             group.touched_ms = now_ms
             group.expect(feedback.answered, now_ms)
             self._changed[group] = None
@@ -234,7 +235,7 @@ class Queue:
 
     def _review(self, group: GroupState, now_ms: float) -> None:
         """Open it for the priorities for which it is due, and set a timer for the others."""
-        due_ms = high_due_ms = group.due_at_ms(now_ms)
+        due_ms = high_due_ms = group.due_at_ms(self._capacity.limits.slots, now_ms)
         if scope := self._scopes.get(group.rules.scope):
             due_ms = high_due_ms = max(due_ms, scope.call_at_ms)
             due_ms = max(due_ms, min(scope.tokens.at_ms, now_ms + RECHECK_MS))
@@ -295,7 +296,8 @@ class Queue:
         call_ms: float,
         now_ms: float,
     ) -> tuple[list[Entry], str]:
-        rules, reason = group.rules, group.reason(lead.priority, now_ms)
+        rules, slots = group.rules, self._capacity.limits.slots
+        reason = group.reason(lead.priority, slots, now_ms)
         if rules.flush is FlushPolicy.WHEN_PACED:
             if len(self._entries) * call_ms <= PACED_BACKLOG_MS:
                 return [group.lanes[lead][0]], "long"
@@ -307,7 +309,8 @@ class Queue:
         reserved = self._capacity.limits.reserved > 0 and lead.priority == Priority.HIGH
         only_high = reserved or allowance < math.inf
         order = fair_order(group, lead, self._caps, now_ms, self._replicas, only_high=only_high)
-        return choose(group, order, min(rules.max_tokens, allowance - rules.base_tokens)), reason
+        tokens = min(rules.max_tokens, allowance - rules.base_tokens, group.batch_tokens(slots))
+        return choose(group, order, tokens), reason
 
     def _dispatch(self, group: GroupState, lead: FlowState, now_ms: float) -> Permit:
         rules, limits = group.rules, self._capacity.limits
@@ -344,7 +347,7 @@ class Queue:
             flow.in_flight += 1
             self._after_taking(group, flow, now_ms)
         # A full batch waits for nobody, so its age can be left out of date.
-        if group.lanes and not group.is_full:
+        if group.lanes and not group.is_full(limits.slots):
             group.oldest_ms = min(lane[0].arrived_ms for lane in group.lanes.values())
 
         self._capacity.spend_call(now_ms)
@@ -359,13 +362,16 @@ class Queue:
             high=lease.high,
             overlap=scope.in_flight - 1 if scope else group.in_flight,
             backlog=group.items,
+            overlap_tokens=group.mean_active_tokens,
+            progress_ms=group.progress_ms(now_ms),
             call_ms=call_ms,
             learned_ms=learned_ms,
             recent_calls=scope.recent_calls if scope else 0,
             recent_ms=now_ms - scope.recent_since_ms if scope else 0,
         )
-        group.in_flight += 1
-        group.flushed_at_ms = now_ms
+        lease.tokens = sum(entry.tokens for entry in members)
+        group.begin_call(lease.tokens, now_ms)
+        lease.generation = group.generation
         self._hold(permit, lease)
         return permit
 

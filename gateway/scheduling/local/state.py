@@ -14,13 +14,13 @@ from gateway.scheduling.constants import (
     FADE_MS,
     IDLE_MS,
     LEARNED_BURST_MS,
-    MAX_DOUBLINGS,
     PACE_MEMORY_MS,
     RECENT_MS,
 )
+from gateway.scheduling.local.flush_rule import FlushRule
 from gateway.scheduling.local.gcra import PAST, CallTokens, TokenLimit, repriced, spend
 from gateway.scheduling.local.ranking import Ranking
-from gateway.scheduling.model import Entry, Flow, FlushPolicy, Pace, QuotaWait, Rules, Tuning
+from gateway.scheduling.model import Entry, Flow, Pace, QuotaWait, Rules
 
 
 @dataclass(slots=True, eq=False)
@@ -141,72 +141,17 @@ class ScopeState:
 
 
 @dataclass(slots=True, eq=False)
-class GroupState:
-    rules: Rules
-    tuning: Tuning
+class GroupState(FlushRule):
     lanes: dict[FlowState, deque[Entry]] = field(default_factory=dict)
-    items: int = 0
-    tokens: int = 0
-    urgent: int = 0
-    oldest_ms: float = math.inf
     # For this many priorities from the top, its lanes are listed in their flows' heads.
     open: int = 0
-    in_flight: int = 0
-    flushed_at_ms: float = PAST
-    # Callers just answered who have not come back yet, and until when they are waited for.
-    expected: int = 0
-    return_until_ms: float = PAST
     # The last flush skipped requests because of their length, so the next takes them in order.
     reordered: bool = False
     touched_ms: float = PAST
 
-    @property
-    def size(self) -> int:
-        return min(self.rules.max_items, self.tuning.size)
-
-    @property
-    def is_full(self) -> bool:
-        return self.items >= self.size or self.tokens >= self.rules.max_tokens
-
-    @property
-    def is_lightly_loaded(self) -> bool:
-        return self.in_flight < max(1, self.tuning.min_busy_calls)
-
-    def due_at_ms(self, now_ms: float) -> float:
-        """When the flush rule lets a batch go, if nothing changes before."""
-        flush, tuning = self.rules.flush, self.tuning
-        if self.urgent or flush is FlushPolicy.WHEN_PACED:
-            return PAST
-        waited_ms = self.oldest_ms + tuning.wait_ms
-        if flush is FlushPolicy.FIXED:
-            return PAST if self.is_full else waited_ms
-        cap = tuning.max_calls if self.is_full else tuning.max_partial_calls
-        if 0 < cap <= self.in_flight:
-            # A call may have stalled. But the more go unanswered, the likelier they are queued.
-            doublings = min(self.in_flight - cap, MAX_DOUBLINGS)
-            stalled_ms = self.flushed_at_ms + tuning.stall_timeout_ms * (1 << doublings)
-            return stalled_ms if self.is_full else max(waited_ms, stalled_ms)
-        if self.is_full:
-            return PAST
-        if not self.is_lightly_loaded:
-            return waited_ms
-        if not self.expected or now_ms >= self.return_until_ms:
-            return PAST
-        return min(waited_ms, self.return_until_ms) if self.in_flight else self.return_until_ms
-
-    def reason(self, priority: int, now_ms: float) -> str:
-        if self.is_full:
-            return "full"
-        if self.urgent:
-            return "hurried" if priority else "priority"
-        waited = now_ms >= self.oldest_ms + self.tuning.wait_ms
-        return "waited" if waited or not self.is_lightly_loaded else "idle"
-
-    def expect(self, answered: int, now_ms: float) -> None:
-        if now_ms >= self.return_until_ms:
-            self.expected = 0
-        self.expected += answered
-        self.return_until_ms = now_ms + self.tuning.return_wait_ms
+    @classmethod
+    def starting(cls, rules: Rules) -> "GroupState":
+        return cls(rules, rules.tuning, probe=rules.tuning.probe)
 
     def is_idle(self, now_ms: float) -> bool:
         return not self.lanes and not self.in_flight and self.touched_ms < now_ms - IDLE_MS
@@ -221,5 +166,8 @@ class Lease:
     scope: ScopeState | None = None
     # The tenant whose `max_in_flight` it counts against, if any.
     owner: str = ""
+    # Its members' estimated tokens, and its group's `generation` when it was granted.
+    tokens: int = 0
+    generation: int = 0
     # Estimated tokens, and the weight at which they were charged.
     charges: dict[FlowState, tuple[int, float]] = field(default_factory=dict)

@@ -27,8 +27,10 @@ class Facts(NamedTuple):
 
     reason: Annotated[str, msgspec.Meta(pattern=r"^[a-z]{1,16}\Z")]
     high: bool
-    overlap: int
+    overlap: Annotated[int, msgspec.Meta(ge=0, le=10**9)]
     backlog: int
+    overlap_tokens: _Amount
+    progress_ms: _Amount
     call_ms: _Amount
     learned_ms: _Amount
     recent_calls: int

@@ -40,8 +40,8 @@ _NUMBERS = {name: value for name, value in vars(constants).items() if name.isupp
 }
 # One chunk of Lua, so each file sees the local names of those before it.
 STEP_FILES = (
-    *("store", "layout", "gcra", "rules", "flows", "caps", "lanes", "heads", "fill", "lease"),
-    *("flush", "submit", "withdraw", "release", "heartbeat", "pick", "step"),
+    *("store", "layout", "gcra", "rules", "flush_rule", "flows", "caps", "lanes", "heads", "fill"),
+    *("lease", "flush", "submit", "withdraw", "release", "heartbeat", "pick", "step"),
 )
 
 

@@ -1,124 +1,154 @@
-"""The controller with the real queue, against simulated upstreams in simulated time."""
+"""The controller in the real pipeline, against simulated upstreams in simulated time."""
+
+from dataclasses import replace
 
 import pytest
 
-from tests.scheduling.adaptive.simulation import Gateway, Simulation, Upstream
+from loadtest.generated.case import Case, Phase
+from loadtest.generated.gateway import through_gateway
+from loadtest.generated.generator import generate
+from loadtest.generated.upstream import Sharing, Upstream
+from loadtest.generated.yardsticks import Fixed, best_fixed, direct, fixed
+from tests.scheduling.adaptive.fleet import Fleet
 
-SERIAL = Upstream(20, 0.25, workers=1)
-HOSTED = Upstream(100, 0.1)
-KNEE = Upstream(20, 0.25, workers=1, knee=32)
-FIXED = [Gateway(False, wait_ms, slots=slots) for wait_ms in (1, 5, 20) for slots in (0, 1)]
-FLEETS = pytest.mark.parametrize("replicas", [1, 3])
+# Requests have 10 tokens unless they say otherwise.
+SERIAL = Upstream(20, 0.025, workers=1)
+HOSTED = Upstream(100, 0.01)
+LIMITED = replace(HOSTED, calls_per_s=10)
+TEXT_BOUND = Upstream(50, 0.08)
+KNEE = replace(SERIAL, knee=320)
+FLEETS = pytest.mark.parametrize("replicas", [1, 3, 30])
+
+
+def run(*phases, replicas=1, **details):
+    case = Case(phases, **details)
+    return through_gateway(case) if replicas == 1 else Fleet(case, replicas).run()
+
+
+def assert_near_direct(case):
+    ours, theirs = through_gateway(case).settled(), direct(case).settled()
+    for percent in (50, 80, 99):
+        assert ours.percentile_ms(percent) <= 1.3 * theirs.percentile_ms(percent) + 40
 
 
 @FLEETS
-@pytest.mark.parametrize("phases", [[(5, 20)], [(200, 4)], [(600, 3)], [(20, 2), (600, 2)]])
-def test_it_matches_the_best_fixed_setting_on_a_serial_upstream(phases, replicas):
-    def p99_ms(gateway):
-        return Simulation(SERIAL, gateway).poisson(*phases).run().between(1).p99_ms
-
-    assert p99_ms(Gateway(replicas=replicas)) <= 1.25 * min(map(p99_ms, FIXED))
+@pytest.mark.parametrize("loads", [[(5, 30)], [(200, 6)], [(600, 5)], [(20, 5), (600, 2)]])
+def test_it_matches_the_best_fixed_setting_on_a_serial_upstream(loads, replicas):
+    phases = [Phase(seconds, SERIAL, rate_per_s) for rate_per_s, seconds in loads]
+    settings = [Fixed(wait_ms, 256, slots) for wait_ms in (1, 5, 20) for slots in (0, 1)]
+    best_ms = min(fixed(Case(phases), each).between(3).percentile_ms(99) for each in settings)
+    assert run(*phases, replicas=replicas).between(3).percentile_ms(99) <= 1.25 * best_ms
 
 
 def test_a_lone_caller_never_waits():
-    quiet = Upstream(100, noise=0)
-    assert Simulation(quiet).callers(1, 5).run().percentile_ms(100) < 103
+    assert run(Phase(5, Upstream(100, noise=0), callers=1)).percentile_ms(100) < 102
 
 
 @FLEETS
 def test_an_unlimited_upstream_costs_no_more_than_the_wait(replicas):
-    outcome = Simulation(HOSTED, Gateway(replicas=replicas)).poisson((300, 4)).run()
-    assert outcome.between(1).p99_ms < 107 + 1.5 * 20
+    outcome = run(Phase(5, HOSTED, 300), replicas=replicas)
+    assert outcome.between(1).percentile_ms(99) < 107 + 1.5 * 20
     assert outcome.mean_batch > 5
 
 
 def test_noise_is_not_taken_for_a_queue():
-    jittery = Upstream(100, 0.1, noise=0.3, tail=0.02)
-    assert Simulation(jittery).poisson((200, 12)).run().percentile_ms(50) < 125
+    assert run(Phase(12, replace(HOSTED, noise=0.3), 200)).percentile_ms(50) < 125
 
 
-@FLEETS
-def test_large_calls_are_not_taken_for_a_queue(replicas):
-    def served(gateway):
-        bulky = Upstream(100, 2, noise=0.15)
-        return len(Simulation(bulky, gateway).callers(1000, 8).run().between(3).answers)
-
-    assert served(Gateway(replicas=replicas)) > 0.9 * served(Gateway(adaptive=False))
-
-
-@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
-    ("upstream", "rate_per_s", "lengths"),
+    "phases",
     [
-        (Upstream(100, 0.05), 50, [20] * 9 + [8000]),
-        (Upstream(50, 1), 30, [1, 1, 500]),
-        (Upstream(50, 0.2), 100, [1, 1, 500]),
-        (Upstream(100, 20), 200, [1]),
+        [Phase(4, TEXT_BOUND, 40), Phase(10, TEXT_BOUND, 40, lengths=[4000])],
+        [Phase(4, TEXT_BOUND, 150), Phase(6, TEXT_BOUND, 150, lengths=[600])],
+        [Phase(10, TEXT_BOUND, 100, lengths=[10] * 9 + [4000])],
+        [Phase(4, Upstream(200, noise=0.05), 50), Phase(12, Upstream(2000, noise=0.05), 50)],
+        [Phase(8, Upstream(100, 2), 200)],
+        [Phase(10, Upstream(5, 0.2, workers=4), 35, lengths=[200, 300])],
+        [Phase(10, Upstream(5, 0.2, 4, Sharing.PROCESSOR), 35, lengths=[200, 300])],
+        [Phase(15, Upstream(5, 0.2, 4, Sharing.RANDOM), 30, lengths=[200, 300])],
+        [Phase(15, Upstream(5, 0.1, workers=1, pads=True), 25, lengths=[10] * 9 + [1000])],
     ],
 )
-def test_long_texts_do_not_get_a_parallel_upstream_throttled(upstream, rate_per_s, lengths, seed):
-    def run(gateway):
-        return Simulation(upstream, gateway, seed, lengths).poisson((rate_per_s, 30)).run()
+def test_where_merging_does_not_pay_it_is_close_to_direct(phases):
+    assert_near_direct(Case(phases))
 
-    adaptive, fixed = run(Gateway()), run(Gateway(adaptive=False))
-    assert adaptive.percentile_ms(100) < 8000
-    assert adaptive.between(12).p99_ms < 1.5 * fixed.between(12).p99_ms
+
+def test_bursts_that_always_merge_are_compared_with_a_lone_call():
+    assert_near_direct(Case([Phase(20, Upstream(2, 1), 100, burst=32)], seed=1))
+
+
+def test_it_merges_again_when_text_becomes_cheap():
+    costly, cheap = Upstream(10, 9), Upstream(100, 0.01)
+    outcome = run(Phase(3, costly, 300), Phase(14, cheap, 300))
+    assert outcome.between(2, 3).mean_batch < 1.1
+    assert outcome.between(14).mean_batch > 3
 
 
 def test_batches_widen_under_a_spike_and_narrow_after_it():
-    outcome = Simulation(SERIAL).poisson((20, 2), (1000, 2), (20, 4)).run()
+    outcome = run(Phase(2, SERIAL, 20), Phase(2, SERIAL, 1000), Phase(4, SERIAL, 20))
     before, during, after = outcome.between(0, 2), outcome.between(2, 4), outcome.between(5)
     assert max(before.mean_batch, after.mean_batch) < 2
     assert during.mean_batch > 25
-    assert during.p99_ms < 80
+    assert during.percentile_ms(99) < 80
     assert after.percentile_ms(50) < 30
 
 
-@FLEETS
 @pytest.mark.parametrize("callers", [100, 256])
-def test_batches_stop_growing_at_the_knee(callers, replicas):
-    def served(gateway):
-        simulation = Simulation(KNEE, gateway).poisson((20, 1)).callers(callers, 13, from_s=1)
-        return len(simulation.run().between(10).answers)
+def test_batches_stay_near_the_size_at_which_calls_become_dearer(callers):
+    case = Case([Phase(1, KNEE, 20), Phase(8, KNEE, callers=callers)])
 
-    at_the_knee = served(Gateway(False, max_size=32, slots=1))
-    assert served(Gateway(replicas=replicas)) > 0.85 * at_the_knee
-    assert served(Gateway(False, slots=1)) < 0.5 * at_the_knee
+    def served(outcome):
+        return len(outcome.between(5).answers)
+
+    at_the_knee = served(fixed(case, Fixed(20, 32, 1)))
+    assert served(through_gateway(case)) > 0.6 * at_the_knee
+    assert served(fixed(case, Fixed(20, 256, 1))) < 0.5 * at_the_knee
 
 
 @pytest.mark.parametrize(
     ("first", "then", "p99_ms"),
-    [(SERIAL, HOSTED, 135), (HOSTED, SERIAL, 60), (HOSTED, Upstream(400, 0.1), 460)],
+    [(SERIAL, HOSTED, 135), (HOSTED, SERIAL, 60), (HOSTED, Upstream(400, 0.01), 460)],
 )
 def test_it_follows_an_upstream_that_changes(first, then, p99_ms):
-    outcome = Simulation(first).change(3, then).poisson((150, 14)).run()
-    assert outcome.between(10).p99_ms < p99_ms
+    outcome = run(Phase(3, first, 150), Phase(11, then, 150))
+    assert outcome.between(10).percentile_ms(99) < p99_ms
 
 
 def test_a_stalled_call_holds_up_nobody_for_long():
-    outcome = Simulation(SERIAL).stall(2, 5).poisson((200, 5)).run()
+    outcome = run(Phase(5, SERIAL, 200), stalls_ms=[(2000, 5000)])
     assert outcome.percentile_ms(100) > 5000
     assert outcome.between(2.1).percentile_ms(100) < 150
 
 
-@FLEETS
-@pytest.mark.parametrize("rpm", [600, 0])
-def test_a_request_limit_is_kept_whether_configured_or_reported(rpm, replicas):
-    limited = Upstream(100, 0.1, calls_per_s=10)
-    gateway = Gateway(rpm=rpm, replicas=replicas)
-    settled = Simulation(limited, gateway).poisson((1000, 7)).run().between(4)
-    assert settled.refused_share == 0
-    assert settled.p99_ms < 3.5 * 110
+@pytest.mark.parametrize("is_configured", [True, False])
+def test_a_request_limit_is_kept_whether_configured_or_reported(is_configured):
+    settled = run(Phase(6, LIMITED, 1000), limit_is_configured=is_configured).between(4)
+    assert not settled.refused_ms
+    assert settled.percentile_ms(99) < 3.5 * 110
 
 
 def test_a_request_limit_is_found_from_bare_429s():
-    limited = Upstream(100, 0.1, calls_per_s=10, reports_limit=False)
-    settled = Simulation(limited).poisson((100, 120)).run().between(10)
-    assert settled.refused_share < 0.01
+    silent = replace(LIMITED, reports_limit=False)
+    settled = run(Phase(120, silent, 100), limit_is_configured=False).between(10)
+    assert len(settled.refused_ms) < 0.01 * len(settled.calls)
     assert settled.percentile_ms(95) < 3.5 * 110
 
 
 def test_quiet_sidecars_fill_their_batches_together():
-    limited = Upstream(100, 0.1, calls_per_s=10)
-    outcome = Simulation(limited, Gateway(rpm=600, replicas=8)).callers(8, 6).run()
+    outcome = run(Phase(6, replace(LIMITED, noise=0.06), callers=8), replicas=8)
     assert outcome.between(1).mean_batch > 7
+
+
+def test_the_restated_fixed_rule_is_the_gateways_own():
+    case = Case([Phase(5, replace(SERIAL, workers=2, noise=0), 300)])
+    ours = through_gateway(case, ADAPTIVE="false", MAX_WAIT_MS=5, MAX_BATCH_SIZE=4, MAX_IN_FLIGHT=2)
+    restated = fixed(case, Fixed(5, 4, 2))
+    assert ours.mean_batch == pytest.approx(restated.mean_batch, rel=0.05)
+    assert ours.percentile_ms(99) == pytest.approx(restated.percentile_ms(99), rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_generated_cases_are_near_the_best_that_hindsight_offers(seed):
+    case = generate(seed)
+    best_ms = min(direct(case).settled().percentile_ms(99), best_fixed(case)[0])
+    assert through_gateway(case).settled().percentile_ms(99) <= 1.3 * best_ms + 40

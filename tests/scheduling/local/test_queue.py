@@ -130,11 +130,24 @@ def test_a_guessed_pace_fades_slowly_at_first():
 
 def test_a_stalled_call_holds_the_next_batch_only_so_long():
     driver = Driver()
-    key = group(10, 20, flush=FlushPolicy.ADAPTIVE, max_partial_calls=1, stall_timeout_ms=500)
+    key = group(10, 20, flush=FlushPolicy.ADAPTIVE, max_calls=1, stall_ms=500)
     driver.add(1, key)
     assert driver.moments(10) == [0]
     driver.add(1, key)
-    assert driver.moments(1000) == [500]
+    [(moment, second)] = driver.run(1000)
+    driver.release(second)
+    driver.add(1, key)
+    # The stalled call no longer counts, so the third waits only for others to join it.
+    assert [moment, *driver.moments(2000)] == [500, 1020]
+
+
+def test_the_stall_timeout_doubles_while_nothing_is_answered():
+    driver = Driver()
+    key = group(
+        10, flush=FlushPolicy.ADAPTIVE, max_calls=1, stall_ms=100, free_tokens=1, max_tokens=1
+    )
+    driver.add(4, key)
+    assert driver.moments(1000) == [0, 100, 300, 700]
 
 
 @pytest.mark.parametrize(
@@ -161,7 +174,7 @@ def test_alone_it_shares_out_tenant_quotas_too():
 
 
 def test_an_adopted_call_holds_a_slot():
-    driver, running = Driver(slots=1), Permit("1", group(), [], "idle", False, 0, 0, 0, 0, 0, 0)
+    driver, running = Driver(slots=1), Permit("1", group(), [], "idle", False, *[0] * 8)
     driver.queue.adopt(running)
     driver.add(1, group())
     assert driver.moments(50) == []

@@ -21,7 +21,7 @@ SETS = (
     "leases",
     "replicas",
 )
-FACTS = ["full", False, 0, 0, 0, 0, 0, 0]
+FACTS = ["full", False, 0, 0, 0, 0, 0, 0, 0, 0]
 
 
 @pytest.fixture

@@ -32,15 +32,15 @@ KEYS = (
 RECORD_FIELDS = {
     "r": "call_at call_ms expires_at in_flight lower_at ranked skips swept_at timer_at token_at "
     "token_ms unreserved virtual_clock waiting wake_at wake_by",
-    "g": "expected flushed_at in_flight items oldest open reordered return_until rules timer_at "
-    "tokens touched tuning urgent",
+    "g": "active active_tokens ended_at expected flushed_at generation in_flight items oldest open "
+    "probe reordered return_until rules stalls timer_at tokens touched tuning urgent",
     "t": "call_at flows request_ms token_at token_ms touched weight",
     "s": "call_at call_ms fades flushed_at in_flight learned_at lower_at recent_calls "
     "recent_since token_at token_ms",
-    "l": "charges group high ids leader scope slot",
+    "l": "charges generation group high ids leader scope slot tokens",
 }
 KEY = BatchGroup(
-    "ab" * 16, Rules(5, 99, 3, FlushPolicy.FIXED, True, "cd", Tuning(4, NEVER_MS)), SECRET
+    "ab" * 16, Rules(5, 99, 3, FlushPolicy.FIXED, True, "cd", Tuning(NEVER_MS)), SECRET
 )
 FLOW = Flow("1" + "ef" * 8, 2)
 
@@ -61,20 +61,21 @@ def test_the_order_of_fields():
         "Limits": "slots reserved call_ms token_ms",
         "Flow": "id weight request_ms token_ms max_in_flight derived_from",
         "Rules": "max_items max_tokens base_tokens flush by_length scope tuning",
-        "Tuning": "size wait_ms max_partial_calls max_calls return_wait_ms "
-        "stall_timeout_ms min_busy_calls",
+        "Tuning": "wait_ms return_wait_ms max_calls stall_ms stall_token_ms free_tokens "
+        "efficient_tokens max_tokens max_padding paced_tokens paced_share probe samples",
         "Pace": "pause_ms call_ms token_ms fades",
         "Feedback": "used answered tuning pace debits",
-        "Facts": "reason high overlap backlog call_ms learned_ms recent_calls recent_ms",
+        "Facts": "reason high overlap backlog overlap_tokens progress_ms call_ms learned_ms "
+        "recent_calls recent_ms",
     }
     assert [FlushPolicy.FIXED, FlushPolicy.ADAPTIVE, FlushPolicy.WHEN_PACED] == [0, 1, 2]
     assert [Priority.HIGH, Priority.NORMAL, Priority.LOW] == [0, 1, 2]
 
 
 def test_the_bytes_of_headers_and_labels():
-    facts = messages.Facts("full", True, 1, 2, 3, 4, 5, 6)
+    facts = messages.Facts("full", True, 1, 2, 3, 4, 5, 6, 7, 8)
     headers = {
-        b"\x94\xa6permit\xa1a\x98\xa4full\xc3\x01\x02\x03\x04\x05\x06\x93\xa1e\xa1f\x07": (
+        b"\x94\xa6permit\xa1a\x9a\xa4full\xc3\x01\x02\x03\x04\x05\x06\x07\x08\x93\xa1e\xa1f\x07": (
             messages.Granted("a", facts, ["e", "f", 7])
         ),
         b"\x92\xa7results\x91\xa1e": messages.Results(["e"]),

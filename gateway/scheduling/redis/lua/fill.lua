@@ -6,7 +6,7 @@
 -- From store.lua: TENANT, max, min, now, read.
 -- From layout.lua: has_flag, parse, priority_of, tenant_of.
 -- From gcra.lua: free_at, has_quota, spend_quota.
--- From rules.lua: group_size.
+-- From flush_rule.lua: max_padding.
 -- From caps.lua: is_at_cap.
 -- From lanes.lua: page.
 
@@ -37,9 +37,26 @@ local function insert(lanes, lane)
   table.insert(lanes, low, lane)
 end
 
+-- A batch that is being filled, and the most that it may hold.
+local function new_batch(items, tokens, padding)
+  return { items = 0, tokens = 0, longest = 0, max_items = items, max_tokens = tokens,
+    max_padding = padding }
+end
+
+-- Adds the entry if it fits or is the first. Once one has not fitted, the batch is finished.
+local function add(batch, entry)
+  local items, tokens = batch.items + entry.items, batch.tokens + entry.tokens
+  local longest = max(batch.longest, entry.tokens / entry.items)
+  local is_over = items > batch.max_items or tokens > batch.max_tokens
+    or items * longest > tokens + batch.max_padding
+  if is_over and #batch > 0 then return false end
+  batch[#batch + 1], batch.items, batch.tokens, batch.longest = entry, items, tokens, longest
+  return true
+end
+
 -- The lead's oldest request, then the others by priority and virtual time, within their quotas.
-local function fair_order(all_lanes, lead, only_high, items, tokens)
-  local lanes, lane, clocks, taken = {}, nil, {}, {}
+local function fair_order(all_lanes, lead, only_high, batch)
+  local lanes, lane, clocks = {}, nil, {}
   for _, other in ipairs(all_lanes) do
     local priority, tenant = priority_of(other.flow), read(TENANT .. tenant_of(other.flow))
     other.at, other.tenant, other.virtual_time = 0, tenant, tenant.flows[priority].virtual_time
@@ -67,9 +84,7 @@ local function fair_order(all_lanes, lead, only_high, items, tokens)
       end
     end
     if entry then
-      items, tokens = items - entry.items, tokens - entry.tokens
-      if #taken > 0 and (items < 0 or tokens < 0) then break end
-      taken[#taken + 1] = entry
+      if not add(batch, entry) then break end
       lane.virtual_time = lane.virtual_time + entry.tokens / tenant.weight
       if #lanes > 0 then
         insert(lanes, lane)
@@ -79,23 +94,20 @@ local function fair_order(all_lanes, lead, only_high, items, tokens)
       lane = table.remove(lanes)
     end
   end
-  return taken
+  return batch
 end
 
 -- As many as fit, from `first` on, and at least one.
-local function fitting(entries, first, items, tokens)
-  local taken = {}
+local function fitting(entries, first, batch)
   for i = first, #entries do
-    items, tokens = items - entries[i].items, tokens - entries[i].tokens
-    if #taken > 0 and (items < 0 or tokens < 0) then break end
-    taken[#taken + 1] = entries[i]
+    if not add(batch, entries[i]) then break end
   end
-  return taken
+  return batch
 end
 
 -- Of the next two batches, the short or the long requests: whichever include the first.
 -- Nil if that gains nothing, or would delay anyone by more than one batch.
-local function by_length(window, priority, items, tokens)
+local function by_length(window, priority, items, tokens, padding)
   local ordered, shortest, longest = {}, math.huge, 0
   for i, entry in ipairs(window) do
     if has_flag(entry.flags, URGENT) or priority_of(entry.flow) ~= priority then return nil end
@@ -106,8 +118,8 @@ local function by_length(window, priority, items, tokens)
   table.sort(ordered, function(a, b)
     return a.length < b.length or (a.length == b.length and a.place < b.place)
   end)
-  local short = fitting(ordered, 1, items, tokens)
-  local long = fitting(ordered, #short + 1, items, tokens)
+  local short = fitting(ordered, 1, new_batch(items, tokens, padding))
+  local long = fitting(ordered, #short + 1, new_batch(items, tokens, padding))
   if #long == 0 or #short + #long < #ordered then return nil end
   for _, entry in ipairs(short) do
     if entry.place == 1 then return short end
@@ -116,13 +128,14 @@ local function by_length(window, priority, items, tokens)
 end
 
 local function choose(group, lanes, lead, only_high, tokens)
-  local items, in_order = group_size(group), group.reordered
+  local items, padding, in_order = group.rules[RULES.max_items], max_padding(group), group.reordered
+  local has_backlog = group.items > items or group.tokens > tokens
   group.reordered = false
-  if not group.rules[RULES.by_length] or in_order or group.items <= items then
-    return fair_order(lanes, lead, only_high, items, tokens)
+  if not group.rules[RULES.by_length] or in_order or not has_backlog then
+    return fair_order(lanes, lead, only_high, new_batch(items, tokens, padding))
   end
-  local window = fair_order(lanes, lead, only_high, 2 * items, 2 * tokens)
-  local similar = by_length(window, priority_of(lead), items, tokens)
+  local window = fair_order(lanes, lead, only_high, new_batch(2 * items, 2 * tokens, math.huge))
+  local similar = by_length(window, priority_of(lead), items, tokens, padding)
   group.reordered = similar ~= nil
-  return similar or fitting(window, 1, items, tokens)
+  return similar or fitting(window, 1, new_batch(items, tokens, padding))
 end

@@ -5,7 +5,9 @@
 -- From layout.lua: member_arrival, origin_of, parse, priority_of, tenant_of.
 -- From gcra.lua: add_tokens, charge_limit, has_quota, high_allowance, spend, spend_quota,
 --   spend_tokens.
--- From rules.lua: flush_reason, group_size, is_full, scope_count_call, scope_spacing.
+-- From rules.lua: scope_count_call, scope_spacing.
+-- From flush_rule.lua: batch_tokens, begin_call, flush_reason, is_full, mean_active_tokens,
+--   progress_ms.
 -- From flows.lua: edit_live, flow_of.
 -- From caps.lua: capped_owner.
 -- From lanes.lua: lane_head, leading_lanes, scan.
@@ -61,9 +63,10 @@ local function next_batch(key, group, scope, lead, call_ms, lone)
   local allowance = high_allowance(root, now)
   if scope then allowance = min(allowance, high_allowance(scope, now)) end
   local max_tokens = min(rules[RULES.max_tokens], allowance - rules[RULES.base_tokens])
+  max_tokens = min(max_tokens, batch_tokens(group))
   -- Lower priorities would slow a call that has a reserved slot in order to be quick.
   local only_high = (limits[LIMITS.reserved] > 0 and priority == HIGH) or allowance < math.huge
-  local window = group_size(group) * (rules[RULES.by_length] and 2 or 1)
+  local window = rules[RULES.max_items] * (rules[RULES.by_length] and 2 or 1)
   local lanes = leading_lanes(key, group, priority, window)
   return choose(group, lanes, lead, only_high, max_tokens), reason
 end
@@ -103,18 +106,23 @@ local function flush(key, lead, lone)
     local lease = {
       slot = true, high = priority == HIGH, group = key, scope = rules[RULES.scope],
       charges = charges, owner = capped_owner(members),
+      tokens = tokens.high + tokens.lower - rules[RULES.base_tokens],
     }
-    grant(lease, members, {
+    local facts = {
       [FACTS.reason] = reason,
       [FACTS.high] = lease.high,
       [FACTS.overlap] = scope and scope.in_flight - 1 or group.in_flight,
       [FACTS.backlog] = group.items,
+      [FACTS.overlap_tokens] = mean_active_tokens(group),
+      [FACTS.progress_ms] = progress_ms(group),
       [FACTS.call_ms] = call_ms,
       [FACTS.learned_ms] = learned_ms,
       [FACTS.recent_calls] = scope and scope.recent_calls or 0,
       [FACTS.recent_ms] = scope and now - scope.recent_since or 0,
-    })
-    group.in_flight, group.flushed_at = group.in_flight + 1, now
+    }
+    begin_call(group, lease.tokens)
+    lease.generation = group.generation
+    grant(lease, members, facts)
   end
   relist(key, group, flows)
   -- A full batch waits for nobody, so its age can be left out of date.

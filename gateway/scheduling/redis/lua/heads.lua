@@ -8,7 +8,7 @@
 --   push_pair, read, root.
 -- From layout.lua: has_flag, head_of, priority_of, tenant_of.
 -- From gcra.lua: high_allowance.
--- From rules.lua: due_at.
+-- From flush_rule.lua: due_at.
 -- From flows.lua: flow_of, rank, set_timer.
 -- From lanes.lua: lane_head, scan.
 

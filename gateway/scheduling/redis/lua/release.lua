@@ -5,6 +5,7 @@
 -- From layout.lua: priority_of, tenant_of.
 -- From gcra.lua: add_tokens, charge_limit, free_at, spend_tokens.
 -- From rules.lua: scope_learn.
+-- From flush_rule.lua: end_call, expect, retune.
 -- From flows.lua: activate, flow_of, rank, set_timer.
 -- From caps.lua: free_cap.
 
@@ -47,11 +48,11 @@ operations.release = function(id, feedback)
     if pace then scope_learn(scope, pace) end
   end
   if lease.group then
-    local group, answered = edit(GROUP .. lease.group), feedback[FEEDBACK.answered] or 0
-    group.in_flight, group.touched = group.in_flight - 1, now
-    group.tuning = feedback[FEEDBACK.tuning] or group.tuning
-    group.expected = (now < group.return_until and group.expected or 0) + answered
-    group.return_until, changed[lease.group] = now + group.tuning[TUNING.return_wait_ms], true
+    local group, tuning = edit(GROUP .. lease.group), feedback[FEEDBACK.tuning]
+    end_call(group, lease.tokens, lease.generation)
+    if tuning then retune(group, tuning) end
+    expect(group, feedback[FEEDBACK.answered] or 0)
+    group.touched, changed[lease.group] = now, true
   end
 end
 

@@ -1,8 +1,8 @@
--- The rules that concern one record alone: a scope's learned pace, a group's flush rule, and when
--- a record is idle. local/state.py has the same rules, and explains the fields. These functions
--- change only the records passed to them.
+-- The rules that concern one record alone: a scope's learned pace, and when a record is idle.
+-- local/state.py has the same rules, and explains the fields. These functions change only the
+-- records passed to them.
 --
--- From store.lua: GROUP, SCOPE, max, min, now.
+-- From store.lua: GROUP, SCOPE, max, now.
 -- From gcra.lua: free_at, set_token_rate, spend.
 
 local function scope_spacing(scope)
@@ -29,43 +29,6 @@ local function scope_learn(scope, pace)
     scope.call_at = max(scope.call_at, now + pause_ms)
     scope.recent_calls, scope.recent_since = 0, 0
   end
-end
-
-local function group_size(group)
-  return min(group.rules[RULES.max_items], group.tuning[TUNING.size])
-end
-
-local function is_full(group)
-  return group.items >= group_size(group) or group.tokens >= group.rules[RULES.max_tokens]
-end
-
-local function is_lightly_loaded(group)
-  return group.in_flight < max(1, group.tuning[TUNING.min_busy_calls])
-end
-
--- When the flush rule lets a batch go, if nothing changes before.
-local function due_at(group)
-  local flush, tuning, in_flight = group.rules[RULES.flush], group.tuning, group.in_flight
-  if group.urgent > 0 or flush == FLUSH_WHEN_PACED then return 0 end
-  local full, waited = is_full(group), group.oldest + tuning[TUNING.wait_ms]
-  if flush == FLUSH_FIXED then return full and 0 or waited end
-  local cap = tuning[full and TUNING.max_calls or TUNING.max_partial_calls]
-  if cap > 0 and in_flight >= cap then
-    local doublings = min(in_flight - cap, MAX_DOUBLINGS)
-    local stalled = group.flushed_at + tuning[TUNING.stall_timeout_ms] * 2 ^ doublings
-    return full and stalled or max(waited, stalled)
-  end
-  if full then return 0 end
-  if not is_lightly_loaded(group) then return waited end
-  if group.expected == 0 or now >= group.return_until then return 0 end
-  return in_flight > 0 and min(waited, group.return_until) or group.return_until
-end
-
-local function flush_reason(group, priority)
-  if is_full(group) then return "full" end
-  if group.urgent > 0 then return priority == HIGH and "priority" or "hurried" end
-  local waited = now >= group.oldest + group.tuning[TUNING.wait_ms]
-  return (waited or not is_lightly_loaded(group)) and "waited" or "idle"
 end
 
 local function is_idle(kind, record)

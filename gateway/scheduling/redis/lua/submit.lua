@@ -41,7 +41,9 @@ end
 operations.submit = function(key, rules, policy, rows)
   local group = edit_live(GROUP, GROUP .. key) or create(GROUP .. key, {
     tuning = rules[RULES.tuning], items = 0, tokens = 0, urgent = 0, open = 0, in_flight = 0,
-    flushed_at = 0, expected = 0, return_until = 0, timer_at = 0, touched = now,
+    active = 0, active_tokens = 0, generation = 0, stalls = 0, flushed_at = 0, ended_at = 0,
+    expected = 0, return_until = 0, probe = rules[RULES.tuning][TUNING.probe], timer_at = 0,
+    touched = now,
   })
   local id, flow, tenant = policy[FLOW.id], activate(policy)
   set_policy(tenant, policy)

@@ -1,0 +1,51 @@
+"""The adaptive controller's parameters. docs/adaptive.md has the formulas that use them.
+
+The queue's part of the rule has three more, which the Lua shares: see scheduling/constants.py.
+"""
+
+# The line that predicts a call's time.
+
+# How much a call's time varies by chance, as a share of it.
+NOISE = 0.2
+# How far the costs may drift from one call to the next, as a share of a call's time.
+DRIFT = 0.005
+# The gain of a line's average miss. A run of misses in one direction moves the line at once.
+BIAS_GAIN = 0.3
+# A line is trusted up to this many times the largest call that it has seen.
+REACH = 3
+# What a call may hold before anything is known: a few dozen short texts, or two passages.
+FIRST_TOKENS = 512
+
+# The upstream's workers.
+
+# The counts that are considered, beside "unlimited".
+WORKER_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+# A line's error is averaged over this many round trips. As it fades, more workers are tried again.
+MEMORY = 20
+# Errors this close are a tie, which goes to more workers.
+TIE = 0.003
+# The calls in flight before any has been answered, and when they count as stalled.
+FIRST_CALLS, FIRST_STALL_MS = 4, 250
+# Slow start: the limit is at most this many times the calls in flight that have been seen.
+RAMP = 2
+
+# Batches.
+
+# The gain of the moving means of a call's time and tokens.
+MEAN_GAIN = 0.1
+# A wait this short is hardly noticed. Longer ones are at most a call's fixed cost.
+BRIEF_MS = 20
+# While the upstream has room, merging may add this share of a call's time, or half the wait.
+SLOWDOWN = 0.15
+# A batch is efficient when its tokens cost this many times its fixed cost. Larger saves little.
+EFFICIENT = 8
+# Under a request limit, the backlog leaves within this share of a call's time.
+DRAIN = 0.5
+# Callers who were just answered are waited for during this share of a call's time.
+RETURN_WAIT = 0.1
+# A call that takes this many times what was predicted has stalled, and holds up no others.
+STALL = 3
+# After this many merged calls in a row one request is sent alone, and the other way round.
+PROBE_INTERVAL = 512
+# A replica that has seen this many calls knows as much as any other.
+MAX_SAMPLES = 32
