@@ -13,6 +13,7 @@ from opentelemetry.sdk.metrics.export import (
     Sum,
 )
 
+from gateway.admin.controllers import set_gauges
 from gateway.admin.state import GatewayState
 from gateway.telemetry.logs import dropped_lines
 from gateway.telemetry.series import Table
@@ -35,6 +36,7 @@ def _read_states(gateway: GatewayState) -> None:
     metrics = gateway.recorder.metrics
     metrics.held[()].value = gateway.pipeline.admission.held_bytes
     metrics.logs_dropped[()].value = dropped_lines()
+    set_gauges(metrics, gateway.pipeline.planners)
     for cell in metrics.queue_depth.series.values():
         cell.value = 0
     for flow, count in (gateway.history.waiting() or {("default", "normal"): 0}).items():
@@ -63,7 +65,10 @@ def _data(table: Table[Any], began_ns: int, now_ns: int) -> Sum | Gauge | Histog
             ],
             _CUMULATIVE,
         )
-    points = [NumberDataPoint(each, began_ns, now_ns, round(cell.value)) for each, cell in rows]
+    digits = 9 if table.unit == "s" else None
+    points = [
+        NumberDataPoint(each, began_ns, now_ns, round(cell.value, digits)) for each, cell in rows
+    ]
     return Sum(points, _CUMULATIVE, True) if table.kind == "counter" else Gauge(points)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway import __version__
 from gateway.admin.advice import explain
+from gateway.admin.controllers import controllers
 from gateway.admin.history import Snapshot
 from gateway.admin.state import GatewayState
 from gateway.clock import now_ms
@@ -89,8 +90,8 @@ def _recent(before: Snapshot, after: Snapshot) -> Json:
 
 
 def _upstream(gateway: GatewayState, name: str) -> Json:
-    dispatcher = gateway.pipeline.planners[name].dispatcher
-    redis = dispatcher.redis
+    planner = gateway.pipeline.planners[name]
+    dispatcher, redis = planner.dispatcher, planner.dispatcher.redis
     return {
         "name": name,
         "url": dispatcher.upstream.shown_url,
@@ -99,6 +100,7 @@ def _upstream(gateway: GatewayState, name: str) -> Json:
         "queue": dispatcher.scheduler.state,
         "replicas": redis.replicas if redis else 1,
         "dropped": redis.dropped if redis else 0,
+        "controllers": controllers(planner),
     }
 
 

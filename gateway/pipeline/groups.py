@@ -1,6 +1,7 @@
 """Batch groups: which requests may share a call, and the rules under which they are scheduled."""
 
 import hashlib
+import heapq
 import math
 from dataclasses import dataclass, field, replace
 
@@ -32,6 +33,8 @@ class RouteState:
 
     controller: Controller
     model: str
+    # The name of its batcher.
+    kind: str
     # A merged stream has shown that the upstream numbers its choices.
     numbers_choices: bool = False
     call_time: CallTime = field(default_factory=CallTime)
@@ -100,6 +103,9 @@ class BatchGroups:
         self._routes: dict[tuple[str, ...], RouteState] = {}
         self._quarantine = Quarantine()
         self._max_items = min(upstream.max_batch_size, self._profile.max_items or 2**31)
+
+    def busiest_routes(self, count: int) -> list[RouteState]:
+        return heapq.nlargest(count, self._routes.values(), key=lambda each: each.controller.calls)
 
     def find(
         self,
@@ -174,8 +180,9 @@ class BatchGroups:
         subject = (digest.key,) if composite else (scope, path, batchable.variant)
         route = self._routes.get(subject)
         if route is None:
-            spacing_ms = limits_of(self._upstream).call_ms
-            route = RouteState(Controller(wait_ms, spacing_ms, saves_tokens=composite), model)
+            spacing_ms = limits_of(self._upstream, self._upstream.endpoints).call_ms
+            controller = Controller(wait_ms, spacing_ms, saves_tokens=composite)
+            route = RouteState(controller, model, batcher.name)
             remember(self._routes, subject, route)
         row_bytes = learned.row_bytes or batchable.reply_bytes // len(batchable.items)
         max_items = min(

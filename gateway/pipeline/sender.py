@@ -22,6 +22,7 @@ from gateway.pipeline.retry import Cause
 from gateway.pipeline.send import send
 from gateway.scheduling.adaptive.sample import Sample
 from gateway.scheduling.model import NO_FEEDBACK, Feedback
+from gateway.telemetry.records import CLIENT_CLOSED, CallEnd, CallStart
 from gateway.telemetry.traces import CallSpan
 from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.faults import Verdict

@@ -4,9 +4,9 @@ They are OpenTelemetry's form of each name: Prometheus adds the unit and `_total
 """
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-from gateway.telemetry.series import MAX_SERIES, Label, Table, counter, gauge, histogram
+from gateway.telemetry.series import MAX_SERIES, Label, Number, Table, counter, gauge, histogram
 
 PRIORITIES = ("high", "normal", "low")
 _FALLBACKS = (
@@ -31,6 +31,14 @@ _GEN_AI_DURATIONS_S = tuple(2**step / 100 for step in range(14))
 _GEN_AI_TOKENS = tuple(4**step for step in range(14))
 
 
+class ControllerGauges(NamedTuple):
+    fixed_cost: Table[Number]
+    token_cost: Table[Number]
+    workers: Table[Number]
+    max_calls: Table[Number]
+    steps_aside: Table[Number]
+
+
 class Metrics:
     """One gateway's. Nothing here is shared within the process."""
 
@@ -42,6 +50,7 @@ class Metrics:
         self._define_requests()
         self._define_calls()
         self._define_states()
+        self._define_controller()
         self._define_process()
         self._define_gen_ai()
         # A counter that first appears at 1 hides that first step from rate().
@@ -57,7 +66,9 @@ class Metrics:
 
     @property
     def tables(self) -> list[Table[Any]]:
-        return [table for table in vars(self).values() if isinstance(table, Table)]
+        return [
+            each for each in (*vars(self).values(), *self.controller) if isinstance(each, Table)
+        ]
 
     def _define_requests(self) -> None:
         mode, tenant, priority = Label("mode"), self.tenant, self.priority
@@ -157,6 +168,20 @@ class Metrics:
         )
         self.loop_lag = histogram(
             "batchgate.event_loop.lag", "s", "How late a timer fired, ten times a second.", LAGS_S
+        )
+
+    def _define_controller(self) -> None:
+        labels = self.upstream, Label("model"), Label("kind")
+
+        def estimate(name: str, about: str, unit: str = "") -> Table[Number]:
+            return gauge(f"batchgate.controller.{name}", about, *labels, unit=unit)
+
+        self.controller = ControllerGauges(
+            estimate("fixed_cost", "The estimated time that any call takes.", "s"),
+            estimate("token_cost", "The estimated time that each token adds to a call.", "s"),
+            estimate("workers", "The calls that the upstream works on at once. 0 is unlimited."),
+            estimate("max_calls", "The calls in flight at which requests are held."),
+            estimate("steps_aside", "1 while merging would slow typical requests."),
         )
 
     def _define_process(self) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.waiting import until
-from tests.support.watching import fetch
+from tests.support.watching import fetch, scrape
 
 
 async def stats_of(replica):
@@ -37,6 +37,24 @@ async def test_figures_add_up_and_reach_the_history(launch, upstream):
     search = stats["tenants"][0]
     assert (search["name"], search["input_tokens"]) == ("search", upstream.calls[0].tokens)
     assert (f"http://{stats['listen']}", stats["not_merged"]) == (replica.url, [])
+
+
+async def test_the_controller_shows_what_it_has_learned(launch):
+    replica = await launch()
+    assert (await stats_of(replica))["upstreams"][0]["controllers"] == []
+    for text in inputs(3):
+        await embed_all(replica, [text])
+    [shown] = (await stats_of(replica))["upstreams"][0]["controllers"]
+    assert {
+        "kind": "embeddings",
+        "calls": 3,
+        "workers": None,
+        "max_calls": 2,
+    }.items() <= shown.items()
+    seen = await scrape(replica)
+    assert seen.by("controller_max_calls", "kind") == {"embeddings": 2}
+    [fixed_s] = seen.by("controller_fixed_cost_seconds", "model").values()
+    assert 1000 * fixed_s == pytest.approx(shown["fixed_ms"], abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ def billed(upstream):
 
 async def test_the_manual_lists_every_metric_with_its_type_and_labels(launch, redis_server):
     replica = await launch(redis_url=redis_server.url)
+    await embed_all(replica, inputs(1))
     tables = replica.gateway.recorder.metrics.tables
     for table in tables:
         # A metric is published once it has a series.

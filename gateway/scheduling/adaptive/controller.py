@@ -28,8 +28,6 @@ class Estimates(NamedTuple):
     # None: unlimited, as far as has been seen.
     workers: int | None
     max_calls: int
-    # What a batch may hold while the upstream has room.
-    batch_tokens: float
     # Merging would slow typical requests, so they go alone unless they have to queue.
     steps_aside: bool
 
@@ -43,7 +41,9 @@ class Controller:
         """With `saves_tokens` merging is worth its time, so only calls in flight are limited."""
         self._max_wait_ms, self._saves_tokens = max_wait_ms, saves_tokens
         self._model: UpstreamModel | None = None
-        self._samples = self._peak_calls = 0
+        # The calls that it has learned from.
+        self.calls = 0
+        self._peak_calls = 0
         self._largest_tokens = self._request_tokens = 0.0
         # Calls in a row that were merged, and that were not. The first lone call is due at once.
         self._merged_run, self._lone_run = p.PROBE_INTERVAL, 0
@@ -60,10 +60,10 @@ class Controller:
         else:
             self._model = UpstreamModel(sample)
         workers = self._model.best.workers
-        self._samples = min(self._samples + 1, p.MAX_SAMPLES)
+        self.calls += 1
         self._peak_calls = int(min(max(self._peak_calls, sample.overlap + 1), workers))
         self._largest_tokens = max(self._largest_tokens, sample.tokens)
-        self._request_tokens += max(p.MEAN_GAIN, 1 / self._samples) * (
+        self._request_tokens += max(p.MEAN_GAIN, 1 / self.calls) * (
             sample.tokens / max(1, sample.requests) - self._request_tokens
         )
         is_merged = sample.requests > 1
@@ -83,7 +83,7 @@ class Controller:
             max_calls=int(min(model.best.workers, p.RAMP * self._peak_calls)),
             stall_ms=max(p.STALL * max(line.fixed_ms, model.typical_ms), p.BRIEF_MS),
             stall_token_ms=p.STALL * line.token_ms,
-            samples=self._samples,
+            samples=min(self.calls, p.MAX_SAMPLES),
         )
 
     def _sized(self, tuning: Tuning, model: UpstreamModel, spacing_ms: float) -> Tuning:
@@ -117,12 +117,10 @@ class Controller:
         if self._model is None:
             return None
         best, tuning = self._model.best, self.tuning
-        tokens = max(min(tuning.free_tokens, tuning.max_tokens), tuning.paced_tokens)
         return Estimates(
             best.line.fixed_ms,
             best.line.token_ms,
             int(best.workers) if best.workers in p.WORKER_COUNTS else None,
             tuning.max_calls,
-            tokens,
-            steps_aside=tuning.free_tokens < 2 * self._request_tokens > tuning.paced_tokens,
+            steps_aside=max(tuning.free_tokens, tuning.paced_tokens) < 2 * self._request_tokens,
         )
