@@ -49,10 +49,20 @@ def download() -> tuple[Path, Path]:
     return fetch("onnx/model.onnx"), fetch("tokenizer.json")
 
 
+def _sentences() -> list[str]:
+    return [" ".join(parts) + "." for parts in itertools.product(_WHO, _DID, _WHAT, _WHEN)]
+
+
+def passages(count: int) -> list[str]:
+    """Different texts of four sentences, as a document is cut into for an index."""
+    rng, sentences = random.Random(1), _sentences()
+    return [" ".join(rng.sample(sentences, 4)) for _ in range(count)]
+
+
 def texts(count: int, long_share: float = 0.0) -> list[str]:
     """Different sentences of about 12 tokens; the long ones are twelve such sentences."""
     rng = random.Random(1)
-    sentences = [" ".join(parts) + "." for parts in itertools.product(_WHO, _DID, _WHAT, _WHEN)]
+    sentences = _sentences()
     chosen = rng.sample(sentences, count)
     for index in rng.sample(range(count), round(count * long_share)):
         chosen[index] = " ".join([chosen[index], *rng.sample(sentences, 11)])

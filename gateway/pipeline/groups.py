@@ -102,7 +102,15 @@ class BatchGroups:
         self._groups: dict[str, MergeableGroup] = {}
         self._routes: dict[tuple[str, ...], RouteState] = {}
         self._quarantine = Quarantine()
-        self._max_items = min(upstream.max_batch_size, self._profile.max_items or 2**31)
+
+    def reconfigure(self, upstream: Upstream) -> None:
+        """What has been learned is kept, unless the wait that bounds the controllers has changed."""
+        if upstream.max_wait_ms != self._upstream.max_wait_ms:
+            self._routes.clear()
+        self._upstream = upstream
+        for group in self._groups.values():
+            # Its next request makes its rules again.
+            group.version = -1
 
     def busiest_routes(self, count: int) -> list[RouteState]:
         return heapq.nlargest(count, self._routes.values(), key=lambda each: each.controller.calls)
@@ -174,7 +182,8 @@ class BatchGroups:
     ) -> MergeableGroup:
         scope, wait_ms = target.scope(model), self._upstream.max_wait_ms
         composite = batcher.mode == "composite"
-        max_items = self._settings.composite_max_size if composite else self._max_items
+        max_items = min(self._upstream.max_batch_size, self._profile.max_items or 2**31)
+        max_items = self._settings.composite_max_size if composite else max_items
         # How long a composite call takes depends on its prompt.
         path = target.path.partition("?")[0][-256:]
         subject = (digest.key,) if composite else (scope, path, batchable.variant)
@@ -221,6 +230,6 @@ class BatchGroups:
             batcher.token_budget(batchable, configured) or _MAX_TOKENS,
             profile.max_bytes and profile.max_bytes // _MAX_BYTES_PER_TOKEN,
             # What a call borrows, everyone waits for: ten seconds' worth at most.
-            upstream.tpm and max(1, upstream.tpm // 6),
+            upstream.lowest_tpm and max(1, upstream.lowest_tpm // 6),
         )
         return min(cap for cap in caps if cap)

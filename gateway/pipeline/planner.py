@@ -75,7 +75,7 @@ class Planner:
         self.targets.configured_ms = tightest_latency_ms
         if upstream != self.upstream:
             self.upstream = upstream
-            self.groups = BatchGroups(upstream, self._settings, self._diagnostics)
+            self.groups.reconfigure(upstream)
             self.dispatcher.reconfigure(upstream)
 
     def answer(self, request: Request, target: Target) -> Awaitable[Response]:

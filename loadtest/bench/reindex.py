@@ -42,7 +42,7 @@ async def _side_by_side(port: int, lists: Workload, queries: Workload) -> tuple[
 async def reindex(rig: Rig, length: RunLength) -> Result:
     """High queries beside a re-index in lists of 1,000: the real model, MAX_IN_FLIGHT=1"""
     model = await rig.model_server(*real_model.download())
-    texts = real_model.texts(LIST_ITEMS + QUERY_TEXTS)
+    texts = real_model.passages(LIST_ITEMS) + real_model.texts(QUERY_TEXTS)
     reference = await real_model.reference_vectors(model.port, texts)
     lists, queries = (
         real_model.workload({text: reference[text] for text in some}, items, headers)
@@ -53,7 +53,7 @@ async def reindex(rig: Rig, length: RunLength) -> Result:
     )
     ports = {"direct": model.port, "batchgate": (await rig.gateway(model, MAX_IN_FLIGHT=1)).port}
     indexed, answered = dict.fromkeys(ports, Tally()), dict.fromkeys(ports, Tally())
-    for _, (name, port) in itertools.product(length.rounds(4), ports.items()):
+    for _, (name, port) in itertools.product(length.rounds(3), ports.items()):
         bulk, live = await _side_by_side(port, lists, queries)
         indexed[name] += bulk.all_served()
         answered[name] += live.all_served()
