@@ -20,6 +20,7 @@ _REVIEW_S = 5
 _SHRINK_AFTER_S = 10
 # While memory is short, input is left with the kernel, which slows its senders down.
 _SMALL_READ_BYTES = 2**13
+_REUSED_BYTES = 2**22
 # For Redis, files, name lookups and the event loop.
 _OWN_DESCRIPTORS = 32
 _QUEUE_DESCRIPTORS = 4096
@@ -30,6 +31,14 @@ _REASONS = (
     *("head_too_large", "head_timeout", "malformed", "connection_limit"),
     *("evicted_for_descriptors", "evicted_for_memory"),
 )
+
+
+def _reuse_large_buffers() -> None:
+    """glibc gives the kernel back any free memory beyond twice the largest block freed so far.
+
+    Each batch's reply would then be faulted in again, a page at a time.
+    """
+    bytes(_REUSED_BYTES)
 
 
 def admin_cap() -> int:
@@ -72,6 +81,7 @@ class Listener:
 
     async def start(self, runner: web.BaseRunner, address: Address) -> None:
         """Raises OSError. Call `stop` either way."""
+        _reuse_large_buffers()
         await runner.setup()
         assert runner.server
         self._runner, self.server = runner, runner.server
