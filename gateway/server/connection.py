@@ -11,6 +11,7 @@ from aiohttp.http import HttpProcessingError
 from gateway.errors import GatewayError
 from gateway.server import framing
 from gateway.server.framing import BODY_HEADER, MAX_HEAD_BYTES, ChunkedBody
+from gateway.server.heads import Identity
 
 # Longer than a load balancer keeps an idle connection, so that it is the one to close it.
 _KEEP_ALIVE_S = 3630
@@ -57,10 +58,10 @@ class Owner(Protocol):
 
 class Connection(asyncio.BufferedProtocol):
     __slots__ = (
-        *("_buffer", "_checked_bytes", "_chunked", "_http", "_is_answering"),
-        *("_is_last", "_is_new", "_is_paused", "_is_refused", "_is_write_paused", "_left_bytes"),
-        *("_is_upgraded", "_owner", "_start", "_timer"),
-        *("head_bytes", "is_body_counted", "refusal", "request", "since_s", "transport"),
+        *("_buffer", "_checked_bytes", "_chunked", "_http", "_is_answering", "_is_last", "_is_new"),
+        *("_is_paused", "_is_refused", "_is_upgraded", "_is_write_paused", "_left_bytes", "_owner"),
+        *("_repeated", "_start", "_timer", "head_bytes", "identity", "is_body_counted", "refusal"),
+        *("request", "since_s", "transport"),
     )
 
     def __init__(self, owner: Owner) -> None:
@@ -70,6 +71,9 @@ class Connection(asyncio.BufferedProtocol):
         self.request: web.BaseRequest | None = None
         # The memory budget counts its request, with the part of the body that has yet to be read.
         self.is_body_counted = False
+        # Its last head less the body's length, and what that was read as. Clients repeat it.
+        self._repeated = b""
+        self.identity: Identity | None = None
         # The error that it has answered with itself, in place of the handler.
         self.refusal: GatewayError | None = None
         # What aiohttp has not been given: an unfinished head, or pipelined requests.
@@ -128,6 +132,8 @@ class Connection(asyncio.BufferedProtocol):
         ):
             self._is_answering, self.request, self.since_s = True, None, monotonic()
             self.head_bytes, self._left_bytes, self._start = end, left_bytes, data[:_ROUTE_BYTES]
+            if (head := data[: found.start(1)] + data[found.end(1) : end]) != self._repeated:
+                self._repeated, self.identity = head, None
             http.data_received(data)
         elif not self._is_refused:
             self._buffer += data
@@ -194,6 +200,7 @@ class Connection(asyncio.BufferedProtocol):
         self._clear_timer()
         self._is_new, self._is_answering, self.request = False, True, None
         self._checked_bytes, self.head_bytes, self.since_s = 0, end, monotonic()
+        self._repeated, self.identity = b"", None
         head = bytes(buffer[:end])
         del buffer[:end]
         if found := BODY_HEADER.search(head):
@@ -245,6 +252,7 @@ class Connection(asyncio.BufferedProtocol):
     def _detach(self, cause: Exception | None = None) -> None:
         """Ends aiohttp's protocol, and any request that it has, but leaves the socket open."""
         http, self._http, self.request = self._http, None, None
+        self._repeated, self.identity = b"", None
         if http:
             http.transport = None
             http.connection_lost(cause)
@@ -286,8 +294,8 @@ class Connection(asyncio.BufferedProtocol):
                 return 0
             held += len(request.raw_headers) * _HEADER_BYTES
         if self._http:
-            # As bytes and as text, which takes two bytes a character if it is not UTF-8.
-            held += _HTTP_BYTES + 3 * self.head_bytes
+            # Twice as bytes, and as text, which takes two bytes a character if it is not UTF-8.
+            held += _HTTP_BYTES + 4 * self.head_bytes
         return held + SOCKET_BYTES + min(self.transport.get_write_buffer_size(), WRITE_AHEAD_BYTES)
 
     def shrink(self) -> None:

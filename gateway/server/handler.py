@@ -20,7 +20,7 @@ from gateway.pipeline.submit import Pipeline
 from gateway.server import respond, websocket
 from gateway.server.bodies import Body, is_upload
 from gateway.server.connection import WRITE_AHEAD_BYTES, connection_of
-from gateway.server.heads import Heads, checked_name
+from gateway.server.heads import Heads, Identity, checked_name
 from gateway.server.sessions import Position, Sessions
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.records import CLIENT_CLOSED, RequestRecord
@@ -121,9 +121,9 @@ class Handler:
                 recorder.describe(record, _request_id(http), span)
 
     async def _answer(self, exchange: _Exchange) -> Response | web.StreamResponse:
-        http, pipeline, heads = exchange.http, self._pipeline, self._heads
+        http, pipeline = exchange.http, self._pipeline
         is_upgrade = websocket.is_upgrade(http)
-        head, noise = heads.identify(http, is_upgrade=is_upgrade)
+        head, noise, heads = self._identify(http, is_upgrade=is_upgrade)
         request = exchange.request = Request(head, noise=noise)
         request.traceparent = exchange.span.traceparent if exchange.span else ""
         claim = request.claim = Claim(pipeline.budget, head.tenant.name)
@@ -143,8 +143,16 @@ class Handler:
             await body.read()
         if heads is not self._heads:
             # The config changed meanwhile, and the tenant's policy may have changed with it.
-            request.head, _ = self._heads.identify(http, is_upgrade=False)
+            request.head = self._identify(http, is_upgrade=False).head
         return await pipeline.submit(request)
+
+    def _identify(self, http: web.BaseRequest, *, is_upgrade: bool) -> Identity:
+        connection = connection_of(http)
+        identity = connection.identity
+        # A preflight is known partly by its empty body, which a repeated head does not show.
+        if not (identity and identity.source is self._heads and http.method == "POST"):
+            identity = connection.identity = self._heads.identify(http, is_upgrade=is_upgrade)
+        return identity
 
     async def _respond_here(self, exchange: _Exchange, response: Response) -> web.StreamResponse:
         """For a response that must be written before the request releases what it holds."""

@@ -4,8 +4,10 @@ A client sends the same head over and over, so the result is remembered by the h
 """
 
 import re
+from collections.abc import Sequence
 from enum import Enum, auto
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -55,6 +57,13 @@ class _Role(Enum):
     DROPPED = auto()
 
 
+class Identity(NamedTuple):
+    head: RequestHead
+    noise: Sequence[Header]
+    # It holds only for as long as this has the current config.
+    source: "Heads"
+
+
 class Heads:
     def __init__(self, settings: Settings, config: Config) -> None:
         self._settings, self._config = settings, config
@@ -64,10 +73,8 @@ class Heads:
         self._roles: dict[str, _Role] = {}
         self._known: dict[tuple[object, ...], RequestHead] = {}
 
-    def identify(
-        self, http: web.BaseRequest, *, is_upgrade: bool
-    ) -> tuple[RequestHead, list[Header]]:
-        """The head, and the request's noise headers. Raises GatewayError."""
+    def identify(self, http: web.BaseRequest, *, is_upgrade: bool) -> Identity:
+        """Raises GatewayError."""
         headers, path = http.headers, http.raw_path
         if not path.startswith("/"):
             # The absolute form names a host, which is not the caller's to choose.
@@ -92,12 +99,12 @@ class Heads:
                 and not is_upgrade
                 and (head := self._preflight(http, path))
             ):
-                return head, []
+                return Identity(head, (), self)
             head = self._read(http.method, path, keyed, is_upgrade=is_upgrade)
             if (chars := len(path) + size_of(keyed)) < _MAX_REMEMBERED_CHARS:
                 size = _HEAD_BYTES + 4 * chars + _HEADER_BYTES * len(keyed)
                 remember(self._known, signature, head, size=size)
-        return head, noise
+        return Identity(head, noise, self)
 
     def _preflight(self, http: web.BaseRequest, path: str) -> RequestHead | None:
         """A browser never puts a key in a preflight, so this is the one request that needs none.

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.config.file import key_digest
 from gateway.server import framing, listener
 from gateway.upstream import client as client_module
 from tests.support.replica import chat_all, inputs
@@ -263,3 +264,27 @@ async def test_a_body_is_whole_however_much_comes_with_its_head(
     client.write(body[first_bytes:] + GET % 2)
     assert [(await client.response())[0] for _ in range(2)] == [200, 200]
     assert [call.raw for call in upstream.calls] == [b"", body, b""]
+
+
+async def test_each_request_on_a_connection_is_judged_by_its_own_head(
+    launch, upstream, connect, tmp_path
+):
+    replica = await launch(f'[tenants.a]\nkey_sha256 = ["{key_digest("good")}"]')
+    client = await connect(replica.gateway.proxy)
+
+    async def status_of(key, name=b"one", body=b"{}"):
+        head = b"Content-Length: %d\r\nX-Api-Key: %b\r\nUser-Agent: %b\r\n\r\n"
+        client.write(START + head % (len(body), key, name) + body)
+        return (await client.response())[0]
+
+    statuses = [await status_of(b"good", body=b"{%*s}" % (n, b"")) for n in (0, 1, 20)]
+    statuses += [await status_of(b"good", b"two"), await status_of(b"evil", b"two")]
+    assert statuses == [200, 200, 200, 200, 401]
+    assert [call.http.headers["User-Agent"] for call in upstream.calls] == [*["one"] * 3, "two"]
+    assert await status_of(b"good") == 200
+    (tmp_path / "config-0.toml").write_text(f'[tenants.a]\nkey_sha256 = ["{key_digest("other")}"]')
+
+    async def is_revoked():
+        return await status_of(b"good") == 401
+
+    await until(is_revoked)
