@@ -104,7 +104,7 @@ class BatchGroups:
         self._quarantine = Quarantine()
 
     def reconfigure(self, upstream: Upstream) -> None:
-        """What has been learned is kept, unless the wait that bounds the controllers has changed."""
+        """What has been learned is kept, unless the controllers' longest wait has changed."""
         if upstream.max_wait_ms != self._upstream.max_wait_ms:
             self._routes.clear()
         self._upstream = upstream

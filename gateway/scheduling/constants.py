@@ -29,6 +29,8 @@ MAX_DOUBLINGS = 4
 # A backlog is divided among the workers. Tokens in flight count at this weight, which is under 1
 # so that batches shrink again once the backlog has gone.
 IN_FLIGHT_WEIGHT = 0.8
+# A probe that pairs requests has room for this many typical items, which allows for their spread.
+PAIR_ITEMS = 2.5
 # Cutting a batch short to spare it padding costs each request that is left behind a call's spacing.
 # This is the share of the backlog that it is expected to leave behind.
 LEFT_BEHIND = 0.5
@@ -36,7 +38,7 @@ LEFT_BEHIND = 0.5
 MAX_SKIPS = 16
 # Long answers merge when a request limit would take longer than this to clear the queue.
 PACED_BACKLOG_MS = 1000
-# Grouping by length is not worth reordering for less of a spread than this.
+# Padding is not worth reordering or ending a batch for less of a spread than this.
 LENGTH_SPREAD = 1.5
 
 # A group, tenant or scope is forgotten after this long, or the second if it has learned a pace.

@@ -35,6 +35,14 @@ class FlushPolicy(IntEnum):
     WHEN_PACED = 2
 
 
+class Probe(IntEnum):
+    """One batch that is made unlike the others, so that the controller can compare them."""
+
+    NONE = 0
+    ALONE = 1
+    PAIR = 2
+
+
 class Limits(NamedTuple):
     """What one upstream may be sent, over all replicas."""
 
@@ -89,13 +97,12 @@ class Tuning(NamedTuple):
     efficient_tokens: float = UNLIMITED_TOKENS
     # Both of those stop here, because nothing is known of larger calls.
     max_tokens: float = UNLIMITED_TOKENS
-    # The tokens that padding a batch's items to its longest may add.
+    # The tokens that padding a batch's items to its longest may add, beyond an ordinary spread.
     max_padding: float = UNLIMITED_TOKENS
     # Under a request limit, a batch may always hold this many tokens, or this share of the backlog.
     paced_tokens: float = 0
     paced_share: float = 0
-    # The next request goes alone, for comparison.
-    probe: bool = False
+    probe: Probe = Probe.NONE
     # The calls that it was learned from. One from fewer does not at once replace it.
     samples: int = 0
 

@@ -12,7 +12,7 @@ from loadtest.questions import embedding, endless
 from loadtest.rig import Rig
 from loadtest.simulated.behaviour import Behaviour
 
-SERIAL_UPSTREAM = Behaviour(call_ms=20, item_ms=0.25, one_at_a_time=True)
+SERIAL_UPSTREAM = Behaviour(call_ms=20, item_ms=0.25, workers=1)
 DEFAULT_MAX_WAIT_MS = 20
 # (MAX_WAIT_MS, MAX_IN_FLIGHT), each with ADAPTIVE=false.
 FIXED = ((0, 1), (5, 1), (20, 1), (5, 2), (30, None))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from loadtest.bench.row import Panel, Result, RunLength, at_least, at_most
@@ -91,8 +92,8 @@ async def learned(rig: Rig, length: RunLength) -> Result:
 
 
 async def sidecars(rig: Rig, length: RunLength) -> Result:
-    """8 sidecars on one Redis, one caller each; simulated limit of 10 calls/s; UPSTREAM_RPM=600"""
-    upstream = await rig.simulated(UPSTREAM)
+    """8 sidecars on one Redis, one caller each; simulated 100 ms ± 10%; UPSTREAM_RPM=600"""
+    upstream = await rig.simulated(replace(UPSTREAM, jitter=0.1))
     gateways = await rig.fleet(SIDECARS, upstream, await rig.redis(), UPSTREAM_RPM=UPSTREAM_RPM)
     async with caller_pool(
         [gateway.port for gateway in gateways], endless(embedding), SIDECARS

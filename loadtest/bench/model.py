@@ -67,8 +67,8 @@ async def throughput(rig: Rig, length: RunLength) -> Result:
             "throughput",
             f"{ours / direct:.2f} times direct, {ours / max(by_hand):.0%} of hand-made batches "
             f"({ours:.0f}, {direct:.0f} and {max(by_hand):.0f} items/s)",
-            "at least 2 times direct, or 85% of hand-made batches",
-            ours >= 2 * direct or ours >= 0.85 * max(by_hand),
+            "at least 85% of hand-made batches",
+            ours >= 0.85 * max(by_hand),
         ),
         Figure(
             "against direct calls to a server tuned for them (one pass a core)",

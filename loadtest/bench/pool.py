@@ -13,7 +13,7 @@ from loadtest.questions import Workload, chat, embedding, endless
 from loadtest.rig import Rig, Simulated
 from loadtest.simulated.behaviour import Behaviour
 
-SERVER = Behaviour(call_ms=10, item_ms=10, one_at_a_time=True)
+SERVER = Behaviour(call_ms=10, item_ms=10, workers=1)
 SLOW = replace(SERVER, call_ms=100, item_ms=100)
 SERVERS, CALLERS_PER_SERVER = 4, 8
 SETTLE_S = 2.0

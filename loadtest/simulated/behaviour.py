@@ -10,7 +10,10 @@ REFUSED, HANGING = "refuse-me", "hang-on-me"
 class Behaviour:
     call_ms: float = 0.0
     item_ms: float = 0.0
-    one_at_a_time: bool = False
+    # Each call's time varies evenly by up to this share, either way.
+    jitter: float = 0.0
+    # The calls that it works on at once, with the others waiting in order. 0: all of them.
+    workers: int = 0
     # Calls allowed in any second. 0: no limit.
     calls_per_s: int = 0
     # False: its replies have no rate-limit headers.

@@ -92,11 +92,11 @@ class Upstream:
         self._ledger = Ledger()
         self._chat = ChatModel()
         self._rng = random.Random(1)
-        self._one_at_a_time = asyncio.Lock()
         self._behave(behaviour)
 
     def _behave(self, behaviour: Behaviour) -> None:
         self._behaviour = behaviour
+        self._workers = asyncio.Semaphore(behaviour.workers) if behaviour.workers else nullcontext()
         self._window = SlidingWindow(behaviour.calls_per_s) if behaviour.calls_per_s else None
 
     def handle(self, exchange: Exchange, path: bytes, body: bytes) -> None:
@@ -146,6 +146,8 @@ class Upstream:
             + behaviour.item_ms * len(work.items)
             + behaviour.prefill_ms_per_token * (work.prompt_tokens - work.cached_tokens)
         )
+        if behaviour.jitter:
+            prefill_ms *= 1 + behaviour.jitter * self._rng.uniform(-1, 1)
         if prefill_ms or behaviour.decode_ms_per_token or work.events:
             exchange.items = work.items
             exchange.task = asyncio.create_task(self._work(exchange, work, prefill_ms, headers))
@@ -180,7 +182,7 @@ class Upstream:
         self, exchange: Exchange, work: Work, prefill_ms: float, headers: bytes
     ) -> None:
         token_s = self._behaviour.decode_ms_per_token / 1000
-        async with self._one_at_a_time if self._behaviour.one_at_a_time else nullcontext():
+        async with self._workers:
             if not work.events:
                 await asyncio.sleep(prefill_ms / 1000 + token_s * work.output_tokens)
                 exchange.respond(200, work.body, headers)

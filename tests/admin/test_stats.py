@@ -49,10 +49,10 @@ async def test_the_controller_shows_what_it_has_learned(launch):
         "kind": "embeddings",
         "calls": 3,
         "workers": None,
-        "max_calls": 2,
+        "max_calls": 4,
     }.items() <= shown.items()
     seen = await scrape(replica)
-    assert seen.by("controller_max_calls", "kind") == {"embeddings": 2}
+    assert seen.by("controller_max_calls", "kind") == {"embeddings": 4}
     [fixed_s] = seen.by("controller_fixed_cost_seconds", "model").values()
     assert 1000 * fixed_s == pytest.approx(shown["fixed_ms"], abs=1e-5)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from gateway.clock import now_ms
-from gateway.scheduling.model import Feedback, FlushPolicy, Limits, Tuning
+from gateway.scheduling.model import Feedback, FlushPolicy, Limits, Probe, Tuning
 from tests.scheduling.peers import HIGH, NEVER_MS, flow, group
 from tests.support.waiting import until
 
@@ -156,9 +156,9 @@ async def test_efficient_batches_are_not_held(site):
 
 async def test_a_batch_ends_where_padding_would_cost_more_than_a_call(site):
     peer, key = await site.join(slots=1), group(10, max_padding=100)
-    for tokens in (10, 12, 50, 500, 450, 10):
+    for tokens in (10, 12, 50, 500, 450, 10, 10):
         peer.submit(key, tokens=tokens)
-    assert [len(permit.members) for permit in await peer.serve(3)] == [3, 2, 1]
+    assert [len(permit.members) for permit in await peer.serve(3)] == [3, 3, 1]
 
 
 async def test_under_a_request_limit_a_batch_takes_its_share_of_the_backlog(site):
@@ -171,8 +171,16 @@ async def test_under_a_request_limit_a_batch_takes_its_share_of_the_backlog(site
 
 async def test_a_probe_sends_one_request_alone(site):
     peer = await site.join(slots=1)
-    peer.submit_many(5, adaptive(probe=True))
+    peer.submit_many(5, adaptive(probe=Probe.ALONE))
     assert [len(permit.members) for permit in await peer.serve(2)] == [1, 4]
+
+
+async def test_a_probe_pairs_two_requests_once_there_are_two(site):
+    peer, key = await site.join(), adaptive(max_calls=9, free_tokens=1, probe=Probe.PAIR)
+    peer.submit(key)
+    assert await sizes(peer, 1) == [1]
+    peer.submit_many(4, key)
+    assert await sizes(peer, 3) == [2, 1, 1]
 
 
 async def test_a_batch_is_flushed_only_when_a_slot_is_free(site):

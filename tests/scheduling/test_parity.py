@@ -16,6 +16,7 @@ from gateway.scheduling.model import (
     FlushPolicy,
     Limits,
     Pace,
+    Probe,
     Tuning,
 )
 from gateway.scheduling.redis import messages
@@ -132,7 +133,7 @@ def random_tuning(rng):
         max_padding=tokens(),
         paced_tokens=rng.choice([0, 0, 30.5]),
         paced_share=rng.choice([0, 0, 0.4]),
-        probe=rng.random() < 0.2,
+        probe=rng.choice([*Probe, Probe.NONE, Probe.NONE]),
         samples=rng.randint(0, 3),
     )
 

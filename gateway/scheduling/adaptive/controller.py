@@ -14,10 +14,7 @@ from typing import NamedTuple
 from gateway.scheduling.adaptive import parameters as p
 from gateway.scheduling.adaptive.sample import Sample
 from gateway.scheduling.adaptive.upstream_model import UpstreamModel
-from gateway.scheduling.model import UNLIMITED_TOKENS, Tuning
-
-# Room for two typical requests, and a margin for their spread.
-_PAIR = 2.5
+from gateway.scheduling.model import UNLIMITED_TOKENS, Probe, Tuning
 
 
 class Estimates(NamedTuple):
@@ -43,7 +40,7 @@ class Controller:
         self._model: UpstreamModel | None = None
         # The calls that it has learned from.
         self.calls = 0
-        self._peak_calls = 0
+        self._peak_calls = p.FIRST_CALLS // p.RAMP
         self._largest_tokens = self._request_tokens = 0.0
         # Calls in a row that were merged, and that were not. The first lone call is due at once.
         self._merged_run, self._lone_run = p.PROBE_INTERVAL, 0
@@ -94,22 +91,26 @@ class Controller:
         def tokens_in(time_ms: float) -> float:
             return time_ms / max(token_ms, time_ms / UNLIMITED_TOKENS) if time_ms else 0
 
-        free_tokens = tokens_in(max(tuning.wait_ms / 2, p.SLOWDOWN * typical_ms))
-        if self._lone_run >= p.PROBE_INTERVAL:
-            free_tokens = max(free_tokens, _PAIR * self._request_tokens)
-        # A lone call would waste a request limit, and cannot be quicker on a single worker.
-        probe = self._merged_run >= p.PROBE_INTERVAL and best.workers > 1 and not spacing_ms
-        if probe:
-            self._merged_run = 0
         return tuning._replace(
-            free_tokens=free_tokens,
+            free_tokens=tokens_in(max(tuning.wait_ms / 2, p.SLOWDOWN * typical_ms)),
             efficient_tokens=tokens_in(p.EFFICIENT * fixed_ms),
             max_tokens=max(p.FIRST_TOKENS, p.REACH * self._largest_tokens),
             max_padding=tokens_in(fixed_ms) if best.pads else UNLIMITED_TOKENS,
             paced_tokens=tokens_in(spacing_ms),
             paced_share=min(1, spacing_ms / (p.DRAIN * typical_ms)),
-            probe=probe,
+            probe=self._take_probe(best.workers, spacing_ms),
         )
+
+    def _take_probe(self, workers: float, spacing_ms: float) -> Probe:
+        """Calls of one size cannot tell the two costs apart, so now and then one is unlike them."""
+        if self._lone_run >= p.PROBE_INTERVAL:
+            self._lone_run = 0
+            return Probe.PAIR
+        # A lone call would waste a request limit, and cannot be quicker on a single worker.
+        if self._merged_run >= p.PROBE_INTERVAL and workers > 1 and not spacing_ms:
+            self._merged_run = 0
+            return Probe.ALONE
+        return Probe.NONE
 
     @property
     def estimates(self) -> Estimates | None:

@@ -1,6 +1,6 @@
 """The adaptive controller's parameters. docs/adaptive.md has the formulas that use them.
 
-The queue's part of the rule has three more, which the Lua shares: see scheduling/constants.py.
+The queue's part of the rule has a few more, which the Lua shares: see scheduling/constants.py.
 """
 
 # The line that predicts a call's time.
@@ -8,7 +8,7 @@ The queue's part of the rule has three more, which the Lua shares: see schedulin
 # How much a call's time varies by chance, as a share of it.
 NOISE = 0.2
 # How far the costs may drift from one call to the next, as a share of a call's time.
-DRIFT = 0.005
+DRIFT = 0.01
 # The gain of a line's average miss. A run of misses in one direction moves the line at once.
 BIAS_GAIN = 0.3
 # A line is trusted up to this many times the largest call that it has seen.
@@ -38,7 +38,7 @@ BRIEF_MS = 20
 # While the upstream has room, merging may add this share of a call's time, or half the wait.
 SLOWDOWN = 0.15
 # A batch is efficient when its tokens cost this many times its fixed cost. Larger saves little.
-EFFICIENT = 8
+EFFICIENT = 12
 # Under a request limit, the backlog leaves within this share of a call's time.
 DRAIN = 0.5
 # Callers who were just answered are waited for during this share of a call's time.

@@ -17,7 +17,7 @@ _CAPPED_RANK = len(Priority) + 1
 class BatchBudget(NamedTuple):
     items: int
     tokens: float
-    # The tokens that padding every item to the longest may add.
+    # The tokens that padding every item to the longest may add, beyond an ordinary spread.
     padding: float
 
 
@@ -87,8 +87,8 @@ def _fitting(entries: Iterator[Entry] | list[Entry], budget: BatchBudget) -> lis
         items += entry.items
         tokens += entry.tokens
         longest = max(longest, entry.tokens / entry.items)
-        is_over = items > max_items or tokens > max_tokens or items * longest > tokens + max_padding
-        if taken and is_over:
+        padding = items * longest - LENGTH_SPREAD * tokens
+        if taken and (items > max_items or tokens > max_tokens or padding > max_padding):
             break
         taken.append(entry)
     return taken

@@ -6,9 +6,9 @@ docs/adaptive.md explains the rule. With the default `Tuning`, only the fixed ca
 import math
 from dataclasses import dataclass
 
-from gateway.scheduling.constants import IN_FLIGHT_WEIGHT, LEFT_BEHIND, MAX_DOUBLINGS
+from gateway.scheduling.constants import IN_FLIGHT_WEIGHT, LEFT_BEHIND, MAX_DOUBLINGS, PAIR_ITEMS
 from gateway.scheduling.local.gcra import PAST
-from gateway.scheduling.model import FlushPolicy, Rules, Tuning
+from gateway.scheduling.model import FlushPolicy, Probe, Rules, Tuning
 
 
 @dataclass(slots=True, eq=False)
@@ -34,8 +34,8 @@ class FlushRule:
     # Callers just answered who have not come back yet, and until when they are waited for.
     expected: int = 0
     return_until_ms: float = PAST
-    # The next request goes alone.
-    probe: bool = False
+    # It stays due until such a batch has gone.
+    probe: Probe = Probe.NONE
 
     @property
     def mean_active_tokens(self) -> float:
@@ -47,13 +47,15 @@ class FlushRule:
     def batch_tokens(self, slots: int) -> float:
         """What the tuning lets the next batch hold."""
         tuning = self.tuning
-        if self.probe:
+        if self.probe is Probe.ALONE:
             return 0
         calls = max(1, min(tuning.max_calls, slots or tuning.max_calls))
         share = (self.tokens + IN_FLIGHT_WEIGHT * self.active_tokens) / calls
         tokens = min(
             max(tuning.free_tokens, min(share, tuning.efficient_tokens)), tuning.max_tokens
         )
+        if self.probe is Probe.PAIR:
+            tokens = max(tokens, PAIR_ITEMS * self.tokens / self.items)
         return max(tokens, tuning.paced_tokens, tuning.paced_share * self.tokens)
 
     @property
@@ -106,13 +108,15 @@ class FlushRule:
         waited = now_ms >= self.oldest_ms + self.tuning.wait_ms
         return "waited" if waited or self.in_flight else "idle"
 
-    def begin_call(self, tokens: int, now_ms: float) -> None:
+    def begin_call(self, requests: int, tokens: int, now_ms: float) -> None:
         if 0 < self.tuning.max_calls <= self.active and now_ms >= self._stalled_at_ms:
             self.active = self.active_tokens = 0
             self.generation, self.stalls = self.generation + 1, self.stalls + 1
         self.in_flight, self.active = self.in_flight + 1, self.active + 1
         self.active_tokens += tokens
-        self.flushed_at_ms, self.probe = now_ms, False
+        self.flushed_at_ms = now_ms
+        if self.probe is Probe.ALONE or requests > 1:
+            self.probe = Probe.NONE
 
     def end_call(self, tokens: int, generation: int, now_ms: float) -> None:
         self.in_flight, self.stalls, self.ended_at_ms = self.in_flight - 1, 0, now_ms
@@ -122,7 +126,7 @@ class FlushRule:
     def retune(self, tuning: Tuning) -> None:
         """A replica that knows less replaces the tuning only once others have stopped doing so."""
         if tuning.samples >= self.tuning.samples:
-            self.tuning, self.probe = tuning, self.probe or tuning.probe
+            self.tuning, self.probe = tuning, tuning.probe or self.probe
         else:
             self.tuning = self.tuning._replace(samples=self.tuning.samples - 1)
 

@@ -370,7 +370,7 @@ class Queue:
             recent_ms=now_ms - scope.recent_since_ms if scope else 0,
         )
         lease.tokens = sum(entry.tokens for entry in members)
-        group.begin_call(lease.tokens, now_ms)
+        group.begin_call(len(members), lease.tokens, now_ms)
         lease.generation = group.generation
         self._hold(permit, lease)
         return permit

@@ -36,7 +36,9 @@ _ARRAYS = {
 }
 # These are filled in too. As locals they would cost every step, and Lua allows only 200.
 _NUMBERS = {name: value for name, value in vars(constants).items() if name.isupper()} | {
-    f"FLUSH_{policy.name}": policy.value for policy in model.FlushPolicy
+    f"{prefix}_{member.name}": member.value
+    for prefix, enum in (("FLUSH", model.FlushPolicy), ("PROBE", model.Probe))
+    for member in enum
 }
 # One chunk of Lua, so each file sees the local names of those before it.
 STEP_FILES = (

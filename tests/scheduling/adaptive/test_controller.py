@@ -51,6 +51,20 @@ def test_an_unlimited_upstream_costs_no_more_than_the_wait(replicas):
     assert outcome.mean_batch > 5
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("rate_per_s", [20, 200])
+def test_it_holds_nobody_back_while_it_learns_that(rate_per_s, seed):
+    outcome = run(Phase(5, Upstream(100, noise=0), rate_per_s), seed=seed)
+    assert outcome.between(0.3).percentile_ms(99) < 102 + 1.5 * 20
+
+
+def test_looping_callers_are_divided_among_the_workers():
+    def served(workers):
+        return len(run(Phase(10, Upstream(10, 1, workers), callers=32)).between(3).answers)
+
+    assert served(4) > 3.3 * served(1)
+
+
 def test_noise_is_not_taken_for_a_queue():
     assert run(Phase(12, replace(HOSTED, noise=0.3), 200)).percentile_ms(50) < 125
 
@@ -58,7 +72,7 @@ def test_noise_is_not_taken_for_a_queue():
 @pytest.mark.parametrize(
     "phases",
     [
-        [Phase(4, TEXT_BOUND, 40), Phase(10, TEXT_BOUND, 40, lengths=[4000])],
+        [Phase(4, TEXT_BOUND, 40), Phase(20, TEXT_BOUND, 40, lengths=[4000])],
         [Phase(4, TEXT_BOUND, 150), Phase(6, TEXT_BOUND, 150, lengths=[600])],
         [Phase(10, TEXT_BOUND, 100, lengths=[10] * 9 + [4000])],
         [Phase(4, Upstream(200, noise=0.05), 50), Phase(12, Upstream(2000, noise=0.05), 50)],
@@ -94,15 +108,15 @@ def test_batches_widen_under_a_spike_and_narrow_after_it():
 
 
 @pytest.mark.parametrize("callers", [100, 256])
-def test_batches_stay_near_the_size_at_which_calls_become_dearer(callers):
+def test_batches_shrink_where_large_calls_cost_more_for_each_item(callers):
     case = Case([Phase(1, KNEE, 20), Phase(8, KNEE, callers=callers)])
 
     def served(outcome):
         return len(outcome.between(5).answers)
 
-    at_the_knee = served(fixed(case, Fixed(20, 32, 1)))
-    assert served(through_gateway(case)) > 0.6 * at_the_knee
-    assert served(fixed(case, Fixed(20, 256, 1))) < 0.5 * at_the_knee
+    ours = served(through_gateway(case))
+    assert ours > 0.5 * served(fixed(case, Fixed(20, 32, 1)))
+    assert ours > 1.5 * served(fixed(case, Fixed(20, 256, 1)))
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ local function add(batch, entry)
   local items, tokens = batch.items + entry.items, batch.tokens + entry.tokens
   local longest = max(batch.longest, entry.tokens / entry.items)
   local is_over = items > batch.max_items or tokens > batch.max_tokens
-    or items * longest > tokens + batch.max_padding
+    or items * longest - LENGTH_SPREAD * tokens > batch.max_padding
   if is_over and #batch > 0 then return false end
   batch[#batch + 1], batch.items, batch.tokens, batch.longest = entry, items, tokens, longest
   return true

@@ -120,7 +120,7 @@ local function flush(key, lead, lone)
       [FACTS.recent_calls] = scope and scope.recent_calls or 0,
       [FACTS.recent_ms] = scope and now - scope.recent_since or 0,
     }
-    begin_call(group, lease.tokens)
+    begin_call(group, #members, lease.tokens)
     lease.generation = group.generation
     grant(lease, members, facts)
   end

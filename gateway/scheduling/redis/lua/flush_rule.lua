@@ -11,13 +11,16 @@ end
 
 -- What the tuning lets the next batch hold.
 local function batch_tokens(group)
-  if group.probe then return 0 end
+  if group.probe == PROBE_ALONE then return 0 end
   local tuning, slots = group.tuning, limits[LIMITS.slots]
   local calls = tuning[TUNING.max_calls]
   calls = max(1, slots > 0 and min(calls, slots) or calls)
   local share = (group.tokens + IN_FLIGHT_WEIGHT * group.active_tokens) / calls
   local tokens = max(tuning[TUNING.free_tokens], min(share, tuning[TUNING.efficient_tokens]))
   tokens = min(tokens, tuning[TUNING.max_tokens])
+  if group.probe == PROBE_PAIR then
+    tokens = max(tokens, PAIR_ITEMS * group.tokens / group.items)
+  end
   return max(tokens, tuning[TUNING.paced_tokens], tuning[TUNING.paced_share] * group.tokens)
 end
 
@@ -75,13 +78,14 @@ local function flush_reason(group, priority)
   return (waited or group.in_flight > 0) and "waited" or "idle"
 end
 
-local function begin_call(group, tokens)
+local function begin_call(group, requests, tokens)
   if is_at_max_calls(group) and now >= stalled_at(group) then
     group.active, group.active_tokens = 0, 0
     group.generation, group.stalls = group.generation + 1, group.stalls + 1
   end
   group.in_flight, group.active = group.in_flight + 1, group.active + 1
-  group.active_tokens, group.flushed_at, group.probe = group.active_tokens + tokens, now, false
+  group.active_tokens, group.flushed_at = group.active_tokens + tokens, now
+  if group.probe == PROBE_ALONE or requests > 1 then group.probe = PROBE_NONE end
 end
 
 local function end_call(group, tokens, generation)
@@ -94,7 +98,8 @@ end
 local function retune(group, tuning)
   local samples = group.tuning[TUNING.samples]
   if tuning[TUNING.samples] >= samples then
-    group.tuning, group.probe = tuning, group.probe or tuning[TUNING.probe]
+    group.tuning = tuning
+    if tuning[TUNING.probe] ~= PROBE_NONE then group.probe = tuning[TUNING.probe] end
   else
     -- A copy, because a new group shares this table with its rules.
     group.tuning = { unpack(group.tuning) }
