@@ -125,14 +125,22 @@ class MergedList(MergedCall):
         ]
         parts = []
         shares = share_usage(listed.counts, weights)
+        usages = self._usages(listed.counts, shares, weights)
         for member, (places, counts) in enumerate(zip(self._places, shares, strict=True)):
             body = batcher.write(listed.head, [listed.rows[place] for place in places], counts)
             own = tuple(column[member] for column in columns) if columns else ()
-            usage = batcher.usage_in(counts)
+            usage = usages[member]
             if usage is None:
                 usage = next((Usage(int(n)) for name, n in own if name == TOKENS_HEADER), None)
             parts.append(Part(body, usage, own))
         return parts
+
+    def _usages(self, whole: Json, shares: list[Json], weights: list[int]) -> list[Usage | None]:
+        total = self._batcher.usage_in(whole)
+        if total and total == Usage(total.input_tokens):
+            # One number is divided as the shares were, which spares reading each of them back.
+            return list(map(Usage, apportion(total.input_tokens, weights, minimum=1)))
+        return list(map(self._batcher.usage_in, shares))
 
     def _weights(self) -> list[int]:
         """Each input's part of the input. Those who share an item share its cost."""

@@ -85,15 +85,17 @@ class Planner:
             self.targets.saw_high(now_ms())
         if request.head.batching.direct:
             return self.pass_through(request, target, Reason.ASKED)
-        if fields is None or not self._has_use_for_fields(request):
+        if fields is None or not (api.native or api.composite):
             return self.pass_through(request, target, Reason.UNBATCHABLE)
-        if request.unparsed:
+        if not request.unparsed:
+            return self._cache_or_merge(request, target, fields)
+        if self._is_worth_parsing(request):
             return self._parse_first(request, target)
-        return self._cache_or_merge(request, target, fields)
+        return self.pass_through(request, target, Reason.UNBATCHABLE)
 
-    def _has_use_for_fields(self, request: Request) -> bool:
+    def _is_worth_parsing(self, request: Request) -> bool:
         api = request.head.route.api
-        if request.unparsed and isinstance(api.native, ListBatcher):
+        if isinstance(api.native, ListBatcher):
             # It would have been parsed already, if it could be.
             return False
         if api.native and (self.cache or api.native.works_on(self.profile)):

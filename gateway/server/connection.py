@@ -336,7 +336,7 @@ class Connection(asyncio.BufferedProtocol):
 
 
 def connection_of(http: web.BaseRequest) -> Connection:
-    return cast(_Http, http.protocol).connection
+    return http.protocol.connection  # type: ignore[attr-defined, no-any-return]
 
 
 class _Http(web.RequestHandler):
@@ -361,6 +361,11 @@ class _Http(web.RequestHandler):
     def log_access(self, request: web.BaseRequest, response: web.StreamResponse, time: Any) -> None:
         if self.transport:
             self.connection.answered(response)
+
+    def resume_reading(self, *args: Any, **kwargs: Any) -> None:
+        """aiohttp 3.14 calls this twice for every body, and runs its parser again."""
+        if self._reading_paused:
+            super().resume_reading(*args, **kwargs)
 
     def set_parser(self, *args: Any, **kwargs: Any) -> None:
         super().set_parser(*args, **kwargs)
