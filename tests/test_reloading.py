@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 from structlog.testing import capture_logs
@@ -58,6 +59,14 @@ async def test_a_mistake_in_one_file_holds_up_no_other(launch, upstream, secret,
     assert (await replica.chat("a", key="team-old")).status == 401
     assert "config_rejected" in [line["event"] for line in logs]
     assert "sk-" not in str(logs)
+
+
+async def test_a_key_from_a_pipe_is_read_once(launch, upstream, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=["sk-piped"]).start()
+    replica = await launch("", upstream_api_key_file=pipe)
+    await replica.rewrite("[tenants.a]")
+    await sends(replica, upstream, "sk-piped")
 
 
 async def test_a_key_file_may_come_after_the_config_that_names_it(launch, secret, tmp_path):

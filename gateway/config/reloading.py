@@ -63,7 +63,8 @@ class Reloader:
         return config, list(dict.fromkeys(filter(None, problems)))
 
     def _key_files(self, config: Config) -> list[str]:
-        return [name for name in (_HELD_KEY, *config.variables) if secret_path(self._environ, name)]
+        paths = {name: secret_path(self._environ, name) for name in (_HELD_KEY, *config.variables)}
+        return [name for name, path in paths.items() if path and not _is_special(path)]
 
     def _read_key(self, variable: str) -> str:
         """What is wrong with its file, if anything."""
@@ -80,6 +81,11 @@ def _keeping_keys(current: Config, new: Config) -> Config:
     if current.has_keys and not new.has_keys:
         raise SettingError("it has no tenant keys left: restart to open the gateway to all")
     return new
+
+
+def _is_special(path: str) -> bool:
+    """A pipe can be read only once, and opening it again may block."""
+    return os.path.exists(path) and not os.path.isfile(path)
 
 
 def _stamp(path: str) -> Stamp:

@@ -35,6 +35,7 @@ from gateway.telemetry.recorder import Recorder
 from gateway.upstream.balancing import Demand
 from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.faults import Verdict, retry_after_ms
+from gateway.upstream.health import FAILURES_TO_EJECT
 from gateway.upstream.pool import Pool
 
 
@@ -68,7 +69,9 @@ class Failover:
         self._affinity, self._demand = NO_AFFINITY, Demand()
         # Where it has failed, in order, and when, if the request may have been the cause.
         self._tried: dict[Endpoint, float | None] = {}
+        # The endpoint of its latest attempt, and how many it has made there in a row.
         self._latest: Endpoint | None = None
+        self._attempts = 0
         # What is left of its queue timeout, which all further waits share.
         self._left_ms = max(each.queue_timeout_ms for each in call.requests)
 
@@ -117,6 +120,7 @@ class Failover:
             return None
         call.tokens = estimated_tokens(call) if endpoint.token_ms and demand.runs_model else 0
         endpoint.spend_tokens(call.tokens, now_ms())
+        self._attempts = self._attempts + 1 if endpoint is self._latest else 1
         result, self._latest = await self._sender.attempt(call, endpoint), endpoint
         if result.verdict is not Verdict.ANSWERED:
             self._tried[endpoint] = now_ms() if result.verdict in MAY_BE_THE_REQUEST else None
@@ -129,12 +133,13 @@ class Failover:
         return self._affinity.keeps_state or self._affinity.endpoint is not None
 
     def _untried(self) -> list[Endpoint]:
-        """The other endpoints that it may go to."""
-        if self._is_pinned:
-            # Its tenant's state moves only when its own endpoint has been ejected.
-            is_ejected = self._latest and not self._pool.is_up(self._latest)
-            if self._call.was_sent or self._affinity.endpoint or not is_ejected:
-                return []
+        """The endpoints that it may move to."""
+        if self._is_pinned and (self._call.was_sent or self._affinity.endpoint):
+            return []
+        if self._is_pinned and self._latest and self._pool.is_up(self._latest):
+            # Its tenant moves only when its endpoint is ejected, which these attempts bring about.
+            may_reconnect = len(self._pool.endpoints) > 1 and self._attempts < FAILURES_TO_EJECT
+            return [self._latest] if may_reconnect else []
         return [each for each in self._pool.endpoints if each not in self._tried]
 
     def _ready(self) -> list[Endpoint]:

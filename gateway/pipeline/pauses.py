@@ -73,10 +73,10 @@ def _summed(
     """An endpoint that has not answered yet is taken to have the same limits as this one."""
     reported = reported_limits(result.headers, endpoint.profile)
     rpm, tpm = reported.rpm, reported.tpm
-    if result.accepted:
-        endpoint.learn(scope, rpm=rpm or _UNLIMITED, tpm=tpm or _UNLIMITED)
     known = [each.learned.get(scope, NOTHING_LEARNED) for each in others]
     if result.accepted:
+        if rpm or tpm or any(each.rpm for each in known):
+            endpoint.learn(scope, rpm=rpm or _UNLIMITED, tpm=tpm or _UNLIMITED)
         known = [each for each in known if each.paused_until_ms <= now_ms]
     return reported._replace(
         rpm=rpm and rpm + sum(each.rpm or rpm for each in known),

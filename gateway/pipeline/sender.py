@@ -141,7 +141,7 @@ class Sender:
                 self._feedback(call, result, endpoint, took_ms),
             )
             self._ledger.release(permit, call.requests, costs, feedback)
-        if endpoint.token_ms and usages:
+        if endpoint.token_ms:
             endpoint.spend_tokens(
                 sum(cost(outcome, each) for each in usages), self.last_call_ms, call.tokens
             )

@@ -21,6 +21,7 @@ from gateway.pipeline.request import Request
 from gateway.pipeline.target import Target
 from gateway.scheduling.model import Permit
 from gateway.upstream.endpoint import Endpoint
+from gateway.upstream.health import FAILURES_TO_EJECT
 
 # Responses that an upstream has not ended. Past this, the oldest keeps its estimate.
 _MAX_OPEN_RESPONSES = 64
@@ -81,7 +82,8 @@ class MeteredSocket:
                 pool.follow_health(endpoint, now_ms())
                 tried.append(endpoint)
                 # It keeps state, so it goes elsewhere only once its endpoint has been ejected.
-                if own_endpoint(request, pool.usable) in tried:
+                attempts = tried.count(own_endpoint(request, pool.usable))
+                if not pool.is_balanced or attempts >= FAILURES_TO_EJECT:
                     raise
             else:
                 endpoint.health.succeeded(began_ms, now_ms())

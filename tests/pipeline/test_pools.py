@@ -210,7 +210,7 @@ async def test_the_learned_pace_is_the_sum_of_the_keys_limits(launch, upstream):
     assert scope.call_ms == pytest.approx(spacing_ms(24_000))
 
 
-@pytest.mark.parametrize("by", ["messages", "long messages", "prompt_cache_key"])
+@pytest.mark.parametrize("by", ["messages", "long messages", "prompt_cache_key", "session"])
 async def test_a_conversation_keeps_to_one_endpoint_on_every_replica(launch, upstream, second, by):
     replicas = [
         await launch(upstream_url=urls(*p)) for p in ((upstream, second), (second, upstream))
@@ -220,11 +220,11 @@ async def test_a_conversation_keeps_to_one_endpoint_on_every_replica(launch, ups
         for turn in range(3):
             filler = {"role": "assistant", "content": "x" * 30_000 * (by == "long messages")}
             messages = [*messages, filler, {"role": "user", "content": topic}]
-            fields = {"messages": messages}
-            if by == "prompt_cache_key":
-                opening = {"role": "system", "content": str(turn)}
-                fields = {by: topic, "messages": [opening, *messages]}
-            await replicas[turn % 2].chat("", fields)
+            fields, options = {"messages": messages}, {}
+            if "messages" not in by:
+                fields["messages"] = [{"role": "system", "content": str(turn)}, *messages]
+                (options if by == "session" else fields)[by] = topic
+            await replicas[turn % 2].chat("", fields, **options)
     assert upstream.items and second.items
     assert not set(upstream.items) & set(second.items)
 
@@ -240,6 +240,28 @@ async def test_state_stays_on_its_tenants_endpoint_until_that_is_ejected(launch,
     own.behave = always(401)
     statuses = [(await replica.send("/v1/responses", {"model": "m"})).status for _ in range(4)]
     assert statuses == [401, 401, 401, 200]
+
+
+@pytest.mark.parametrize("is_socket", [False, True])
+async def test_state_moves_on_when_its_endpoint_cannot_be_reached(
+    launch, upstream, refusing, is_socket
+):
+    async def accepts(call):
+        socket = web.WebSocketResponse()
+        await socket.prepare(call.http)
+        return socket
+
+    upstream.behave = accepts if is_socket else None
+    replica = await launch(upstream_url=urls(upstream, refusing))
+    for tenant in inputs(24):
+        if is_socket:
+            headers = {"X-Batchgate-Tenant": tenant}
+            await (
+                await replica.http.ws_connect(replica.url + "/realtime", headers=headers)
+            ).close()
+        else:
+            assert (await replica.send("/v1/responses", {}, tenant=tenant)).status == 200
+    assert (len(upstream.calls), replica.endpoints_up()) == (24, [1, 0])
 
 
 async def test_calls_that_wait_for_their_own_endpoint_leave_the_others_free(

@@ -10,7 +10,7 @@ from tests.real.conftest import Upstream
 from tests.real.test_embeddings import TEXTS, assert_close, vectors
 
 NO_WAIT = {"adaptive": "true", "max_wait_ms": 20}
-# Each server's slots hold half of the conversations, so one that sees them all forgets them.
+# An odd number, or round robin would keep each conversation on one server by accident.
 TOPICS = ("bread", "trains", "courts", "rivers", "stars", "violins", "glaciers")
 TURNS = 3
 
