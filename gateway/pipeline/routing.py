@@ -19,7 +19,6 @@ class Router:
         self._has_choice = bool(self._patterns or self.aliases)
         # Whether a request's model has to be found even where that takes some work.
         self.needs_model = self._has_choice or any(t.models for t in config.tenants.values())
-        self.patterns = self.needs_model
 
     def pick_upstream(self, request: Request) -> str:
         """Sets the request's model, and returns its upstream's name. Raises GatewayError."""
