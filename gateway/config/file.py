@@ -19,7 +19,14 @@ from gateway.config.settings import (
     read_secret,
     read_text,
 )
-from gateway.config.tables import ENDPOINT_KEYS, TENANT_KEYS, UPSTREAM_KEYS, Mistake, read_table
+from gateway.config.tables import (
+    ENDPOINT_KEYS,
+    PRIORITIES,
+    TENANT_KEYS,
+    UPSTREAM_KEYS,
+    Mistake,
+    read_table,
+)
 
 DEFAULT = "default"
 # The keys of an upstream that, for the default one, are settings.
@@ -228,7 +235,8 @@ class _File:
         digests = [digest.lower() for digest in tenant.key_sha256]
         if tenant.key_env:
             digests.append(key_digest(self._secret(f"{where}.key_env", tenant.key_env)))
-        return replace(tenant, key_sha256=tuple(dict.fromkeys(digests)))
+        highest = min(tenant.max_priority, tenant.priority or "low", key=PRIORITIES.index)
+        return replace(tenant, key_sha256=tuple(dict.fromkeys(digests)), max_priority=highest)
 
     def _upstream(self, name: str, table: Any) -> Upstream:
         where, default = f"upstreams.{name}", self._default

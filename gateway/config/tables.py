@@ -36,7 +36,8 @@ _NAME = _matching(r".+", "a name")
 _MODEL = _matching(
     r"[^\x00-\x1f*]{1,256}", "a model's whole name, in quotes if it has a dot, a slash or a colon"
 )
-_PRIORITY = one_of("high", "normal", "low")
+PRIORITIES = ("high", "normal", "low")
+_PRIORITY = one_of(*PRIORITIES)
 _WEIGHT = number(0.001, 100_000)
 
 # For each key: what it takes, and its TOML type. A tuple is a list of strings, a dict is a table of

@@ -48,9 +48,8 @@ def tenant_policy(
     queue_timeout_ms: int | None = None,
 ) -> TenantPolicy:
     """`priority` and `queue_timeout_ms` are what the caller asks for, and both have a ceiling."""
-    highest = Priority[entry.max_priority.upper()]
-    usual = Priority[entry.priority.upper()] if entry.priority else max(Priority.NORMAL, highest)
-    priority = usual if priority is None else max(priority, min(highest, usual))
+    asked = Priority[(entry.priority or "normal").upper()] if priority is None else priority
+    priority = max(asked, Priority[entry.max_priority.upper()])
     flow_id = f"{priority:d}{keyed_digest(fleet_key(settings), name)}"
     quotas = spacing_ms(entry.rpm, margin=1), spacing_ms(entry.tpm, margin=1)
     ceiling_ms = entry.queue_timeout_ms or settings.queue_timeout_ms

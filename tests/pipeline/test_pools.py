@@ -1,6 +1,8 @@
 """Several endpoints behind one queue: limits, affinity, ejection and moves."""
 
 import asyncio
+import contextlib
+import random
 from collections import Counter
 
 import pytest
@@ -9,7 +11,7 @@ from aiohttp import web
 from gateway.scheduling.model import spacing_ms
 from tests.support.pools import KEYS, key_of, keyed_pool, urls
 from tests.support.replica import chat_all, embed_all, inputs, when_full
-from tests.support.upstream import always, refusal
+from tests.support.upstream import always, refusal, text_for, vector_of
 from tests.support.waiting import spawn, until
 
 LIMITED = {"message": "Slow down", "headers": {"Retry-After": "25"}}
@@ -296,6 +298,60 @@ async def test_a_call_that_waits_for_an_endpoint_times_out_or_leaves_cleanly(
     await first
     await chat_all(replica, inputs(3))
     assert [(each.users, each.in_flight) for each in pool.endpoints] == [(0, 0)] * 2
+
+
+async def test_a_latency_target_cuts_lists_to_fit_the_endpoints_slots(launch, upstream, second):
+    settings = {"upstream_url": urls(upstream, second), "endpoint_max_in_flight": 1}
+    replica = await launch("[tenants.live]\nlatency_ms = 200", **settings)
+    assert (await replica.embed(inputs(200, "a passage " * 40))).reason == "cut"
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_faults_hang_ups_and_reloads_mix_up_nothing_and_leak_nothing(
+    launch, upstream, queue, seed
+):
+    rng, faults = random.Random(seed), [always(500), always(503), always(401), drops]
+    faults.append(always(429, headers={"Retry-After-Ms": "20"}))
+
+    async def behave(call):
+        await asyncio.sleep(rng.random() / 100)
+        return await rng.choice(faults)(call) if rng.random() < 0.15 else None
+
+    def config(size):
+        return keyed_pool(*[upstream] * size, each=["max_in_flight = 2"] * size)
+
+    async def caller(text):
+        await asyncio.sleep(rng.random())
+        kind, options = rng.randrange(4), {"tenant": rng.choice("abc")}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(rng.choice([0.01, 0.2, None, None])):
+                if not kind:
+                    reply = await replica.embed(text, **options)
+                    assert reply.status != 200 or reply.vectors == [vector_of(text)]
+                else:
+                    fields = [{}, {"stream": True}, {"store": True}][kind - 1]
+                    reply = await replica.chat(text, fields, **options)
+                    assert reply.status != 200 or reply.text == text_for(text)
+                assert reply.status in (200, 401, 429, 500, 502, 503)
+
+    upstream.behave = behave
+    replica = await launch(config(3), KEYS, retries=2, **queue)
+    pool, callers = replica.dispatcher.sender.pool, spawn(*map(caller, inputs(200)))
+    seen = set(pool.endpoints)
+    for size in (1, 3, 2):
+        await asyncio.sleep(0.25)
+        await replica.rewrite(config(size))
+        seen.update(pool.endpoints)
+    await asyncio.gather(*callers)
+    await until(lambda: replica.is_idle)
+    assert {(each.users, each.in_flight) for each in seen} == {(0, 0)}
+    upstream.behave = None
+    upstream.calls.clear()
+    upstream.hold()
+    [calls] = spawn(chat_all(replica, inputs(8)))
+    await until(lambda: len(upstream.calls) >= replica.dispatcher.sender.limits.slots)
+    upstream.release()
+    await calls
 
 
 async def test_every_endpoint_is_kept_warm(launch, upstream, second):

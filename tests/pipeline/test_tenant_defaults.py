@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.config.file import Tenant
+from gateway.config.file import load_config
 from gateway.config.settings import Settings
 from gateway.pipeline.tenants import tenant_policy
 from gateway.scheduling.model import Priority
@@ -26,8 +26,10 @@ HIGH, NORMAL, LOW = Priority
     ],
 )
 def test_the_priority_of_a_request(usual, highest, asked, given):
-    entry = Tenant(priority=usual, max_priority=highest)
-    assert tenant_policy(Settings(), "a", entry, asked).priority is given
+    settings = Settings(upstream_url="http://h", config="unread")
+    text = f'[tenants.a]\nmax_priority = "{highest}"\n' + f'priority = "{usual}"' * bool(usual)
+    entry = load_config(settings, {}, text).tenants["a"]
+    assert tenant_policy(settings, "a", entry, asked).priority is given
 
 
 async def test_a_tenant_outwaits_the_setting_at_its_own_priority(launch, upstream):
