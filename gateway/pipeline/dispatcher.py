@@ -146,9 +146,11 @@ class Dispatcher:
 
     def is_limited(self, request: Request) -> bool:
         """Whether a call of this request alone needs a permit."""
-        head = request.head
-        is_limited = any(self._limits) or self.upstream.retries or has_quota(head.tenant.flow)
-        return head.route.api.runs_model and bool(is_limited)
+        flow = request.head.tenant.flow
+        # As `has_quota`, without the cost of a call.
+        quota = flow.request_ms or flow.token_ms or flow.max_in_flight
+        is_limited = quota or self.upstream.retries or any(self._limits)
+        return request.head.route.api.runs_model and bool(is_limited)
 
     async def permit(self, request: Request) -> Permit:
         """For a call of this request alone. The caller must close it. Raises GatewayError."""

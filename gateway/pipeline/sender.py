@@ -68,8 +68,11 @@ class Sender:
         """Await it at once. The result is that of the call's last attempt."""
         if not self._tries_once:
             return Failover(self._owner, self, call).run()
-        self.pool.occupy(self.endpoint, runs_model=call.target.api.runs_model)
-        return self.attempt(call, self.endpoint)
+        # As `Pool.occupy`, without the cost of a call.
+        endpoint = self.endpoint
+        endpoint.users += 1
+        endpoint.in_flight += call.target.api.runs_model
+        return self.attempt(call, endpoint)
 
     async def attempt(self, call: Call, endpoint: Endpoint) -> Result:
         """Releases the permit and the endpoint at its end, which for a relay is its closing."""
@@ -90,7 +93,11 @@ class Sender:
             result = await send(endpoint, call, span.traceparent if span else "")
             return result
         finally:
-            if result is not _CANCELLED:
+            if result.accepted and endpoint.health.is_faultless and target.api.runs_model:
+                # Nearly every call, so it does only what `_observe` would come to.
+                now = self.last_success_ms = endpoint.health.succeeded_ms = now_ms()
+                result.took_ms = now - began_ms
+            elif result is not _CANCELLED:
                 self._observe(call, result, endpoint, began_ms)
             if result.relay:
                 call.body = None
@@ -112,7 +119,7 @@ class Sender:
 
     def _others(self, call: Call, endpoint: Endpoint) -> list[Endpoint]:
         """The other endpoints that could have taken this call."""
-        if self._tries_once or call.among:
+        if call.among:
             return []
         return [each for each in self.pool.usable if each is not endpoint]
 
@@ -171,7 +178,7 @@ class Sender:
         permit = call.permit
         if not (permit and permit.group.rules.scope):
             return NO_FEEDBACK
-        others = self._others(call, endpoint)
+        others = () if self._tries_once else self._others(call, endpoint)
         pace = pace_from(endpoint, others, call, result, self.limits, self.last_call_ms)
         if pace and pace.pause_ms > self._max_shared_pause_ms:
             pace = pace._replace(pause_ms=self._max_shared_pause_ms)

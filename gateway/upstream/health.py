@@ -26,13 +26,15 @@ class Health:
 
     __slots__ = (
         *("_ejected_ms", "_ejection_ms", "_failures", "_unconfirmed"),
-        *("back_at_ms", "is_on_trial", "succeeded_ms"),
+        *("back_at_ms", "is_faultless", "is_on_trial", "succeeded_ms"),
     )
 
     def __init__(self) -> None:
         self.succeeded_ms = self.back_at_ms = self._ejected_ms = -math.inf
         # It has been ejected, and has not succeeded since. One more failure ejects it again.
         self.is_on_trial = False
+        # Nothing counts against it, so a success changes only `succeeded_ms`.
+        self.is_faultless = True
         self._ejection_ms, self._failures = 0.0, 0
         self._unconfirmed: dict[str, _Errors] = {}
 
@@ -52,9 +54,8 @@ class Health:
 
     def succeeded(self, began_ms: float, now_ms: float) -> None:
         self.succeeded_ms = now_ms
-        if (self._failures or self._unconfirmed or self.is_on_trial) and (
-            began_ms > self._ejected_ms
-        ):
+        if began_ms > self._ejected_ms:
+            self.is_faultless = True
             self._failures, self._unconfirmed, self.is_on_trial = 0, {}, False
             self.back_at_ms = min(self.back_at_ms, now_ms)
 
@@ -88,7 +89,7 @@ class Health:
         return self.is_up(now_ms) and began_ms > self._ejected_ms
 
     def _review(self, now_ms: float) -> None:
-        failures = self._failures
+        failures, self.is_faultless = self._failures, False
         if len(self._unconfirmed) > 1:
             failures += sum(errors.number for errors in self._unconfirmed.values())
         if failures < (1 if self.is_on_trial else FAILURES_TO_EJECT):
