@@ -31,9 +31,9 @@ def each(paths):
 
 @each(MANIFESTS)
 def test_a_manifest_is_accepted_and_its_pod_is_restricted(cluster, path):
-    workload, *others = documents(path.read_text())
-    created = accepted(cluster.submit(workload, as_pod(workload), *others))
-    assert created.count("created") == 2 + len(others)
+    objects = documents(path.read_text())
+    objects += [as_pod(each) for each in objects if "template" in each["spec"]]
+    assert accepted(cluster.submit(*objects)).count("created") == len(objects)
 
 
 @pytest.mark.parametrize(
