@@ -57,6 +57,9 @@ def pace_from(
     elif failure and failure.cause is Cause.RATE_LIMITED and call.shares_pause:
         if failure.pause_ms or not others:
             pace = pace_after_429(result.headers, failure.pause_ms, permit, limits, profile, summed)
+        else:
+            # The others carry on, but must not get this one's calls on top of their own.
+            pace = reported_pace(result.headers, limits, profile, summed=summed)
         if pace and pace.fades and result.was_paused and not call.inputs:
             # Of a burst, only the first call to be refused shows how many were accepted.
             pace = Pace(pace.pause_ms)
@@ -70,17 +73,20 @@ def _summed(
     result: Result,
     now_ms: float,
 ) -> ReportedLimits:
-    """An endpoint that has not answered yet is taken to have the same limits as this one."""
+    """Over the endpoints that are not paused, or over all if that leaves none.
+
+    One that has not answered yet is taken to have the same limits as this one.
+    """
     reported = reported_limits(result.headers, endpoint.profile)
     rpm, tpm = reported.rpm, reported.tpm
     known = [each.learned.get(scope, NOTHING_LEARNED) for each in others]
-    if result.accepted:
-        if rpm or tpm or any(each.rpm for each in known):
-            endpoint.learn(scope, rpm=rpm or _UNLIMITED, tpm=tpm or _UNLIMITED)
-        known = [each for each in known if each.paused_until_ms <= now_ms]
+    if rpm or tpm or (result.accepted and any(each.rpm for each in known)):
+        endpoint.learn(scope, rpm=rpm or _UNLIMITED, tpm=tpm or _UNLIMITED)
+    known.append(endpoint.learned.get(scope, NOTHING_LEARNED))
+    free = [each for each in known if each.paused_until_ms <= now_ms] or known
     return reported._replace(
-        rpm=rpm and rpm + sum(each.rpm or rpm for each in known),
-        tpm=tpm and tpm + sum(each.tpm or tpm for each in known),
+        rpm=rpm and sum(each.rpm or rpm for each in free),
+        tpm=tpm and sum(each.tpm or tpm for each in free),
     )
 
 

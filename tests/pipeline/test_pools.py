@@ -199,10 +199,12 @@ async def test_the_queue_pauses_until_the_first_key_is_free_again(launch, upstre
     assert (len(upstream.calls), len(second.calls)) == (2, 1)
 
 
-async def test_the_learned_pace_is_the_sum_of_the_keys_limits(launch, upstream):
+async def test_the_learned_pace_is_the_sum_over_the_keys_that_are_not_paused(launch, upstream):
     async def reports(call):
         limit = {"sk-one": "6000", "sk-two": "18000"}[key_of(call)]
         headers = {"x-ratelimit-limit-requests": limit, "x-ratelimit-remaining-requests": "1"}
+        if call.items == ["refused"] and key_of(call) == "sk-two":
+            return refusal(429, headers=headers | LIMITED["headers"])
         return web.json_response(call.document(), headers=headers)
 
     upstream.behave = reports
@@ -210,6 +212,9 @@ async def test_the_learned_pace_is_the_sum_of_the_keys_limits(launch, upstream):
     await one_by_one(embed_all, replica, 4)
     [scope] = replica.dispatcher.scheduler.queue._scopes.values()
     assert scope.call_ms == pytest.approx(spacing_ms(24_000))
+    for _ in range(2):
+        await embed_all(replica, ["refused"])
+    assert scope.call_ms == pytest.approx(spacing_ms(6000))
 
 
 @pytest.mark.parametrize("by", ["messages", "long messages", "prompt_cache_key", "session"])
