@@ -1,7 +1,6 @@
 """Every model that a request names, for a tenant's policy, and renaming one, for an alias."""
 
 import contextlib
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -14,19 +13,22 @@ from msgspec import Raw
 from gateway.apis.models import as_strict_json, model_in_doubtful_body
 from gateway.batching import density
 
-# Go's JSON decoder, which Ollama uses, ignores the case of a field's name.
-_SPELLINGS = tuple(map("".join, itertools.product(*zip("model", "MODEL", strict=True))))
 # Top-level fields under which APIs name further models: for fallbacks, for tools that run one,
 # for the requests of a batch, and for a realtime session.
 _NESTING = (
     *("models", "fallbacks", "tools", "requests", "params", "body"),
-    *("session", "response", "generateContentRequest"),
+    *("session", "response", "setup", "generatecontentrequest", "generate_content_request"),
 )
-_Fields = msgspec.defstruct("_Fields", [(name, Raw, Raw()) for name in (*_SPELLINGS, *_NESTING)])
-_decode_fields = msgspec.json.Decoder(_Fields).decode
+# In lower case, because Go's JSON decoder, which Ollama uses, ignores the case of a field's name.
+_NAMING = frozenset(("model", *_NESTING))
+_decode_model = msgspec.json.Decoder(msgspec.defstruct("_Model", [("model", Raw, Raw())])).decode
+_MAX_FIELDS = 1000
 _MAX_NESTED_BYTES = 2**23
 
-_IN_PATH = re.compile(r"/(?:models?|engines|deployments|tunedModels)/([^/]+)")
+_IN_PATH = re.compile(
+    r"/(?:models?|engines|deployments|tunedModels|endpoints(?!/openapi/))(?=/([^/]+))",
+    re.IGNORECASE,
+)
 # Gemini's and Vertex AI's verbs. A colon may also be part of a name, as in `llama3:8b`.
 _VERB = re.compile(r":[a-z]+(?:[A-Z][a-z]+)+\Z|:predict\Z")
 _MAX_PAIRS = 10_000
@@ -37,18 +39,48 @@ def models_in_json(body: bytes) -> list[str] | None:
     """The top-level `model` first, or "" if there is none. None if it cannot be read for sure."""
     try:
         try:
-            found = _decode_fields(body)
+            fields = _naming_fields(body)
         except ValueError:
-            found = _decode_fields(as_strict_json(body))
-        fields = {name: raw for name, raw in msgspec.structs.asdict(found).items() if raw}
+            fields = _naming_fields(as_strict_json(body))
         size = sum(map(len, fields.values()))
         values = (density.count_values(bytes(raw)) for raw in fields.values())
         if size > _MAX_NESTED_BYTES or sum(values) > density.MAX_VALUES:
             return None
-        decoded = {name: msgspec.json.decode(raw) for name, raw in fields.items()}
+        decoded = {
+            name: json.loads(bytes(raw), object_pairs_hook=_named_once)
+            for name, raw in fields.items()
+        }
         return [*(list(_names({"model": decoded.pop("model", None)})) or [""]), *_names(decoded)]
     except (ValueError, RecursionError):
         return None
+
+
+class _Key:
+    """A field's name that equals no other, so that a repeated one is not lost."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+def _naming_fields(body: bytes) -> dict[str, Raw]:
+    """The top-level fields that may name a model. Raises ValueError."""
+    places = iter(range(_MAX_FIELDS))
+
+    def key(_: type, name: str) -> _Key:
+        if next(places, None) is None:
+            raise ValueError("too many fields")
+        return _Key(name)
+
+    found = msgspec.json.decode(body, type=dict[_Key, Raw], dec_hook=key)
+    return _named_once([(each.name, raw) for each, raw in found.items()])
+
+
+def _named_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Those that may name a model. Raises ValueError for a repeated one: parsers differ on it."""
+    naming = [pair for pair in pairs if pair[0].casefold() in _NAMING]
+    if len(fields := dict(naming)) < len(naming):
+        raise ValueError("a repeated field")
+    return fields
 
 
 def _names(value: Any, *, is_name: bool = False) -> Iterator[str]:
@@ -59,8 +91,8 @@ def _names(value: Any, *, is_name: bool = False) -> Iterator[str]:
         for entry in value:
             yield from _names(entry, is_name=is_name)
     elif type(value) is dict:
-        for key, inner in value.items():
-            if key in _SPELLINGS and inner is not None:
+        for spelled, inner in value.items():
+            if (key := spelled.casefold()) == "model" and inner is not None:
                 if type(inner) is not str:
                     raise ValueError("a model that is not a string")
                 yield inner
@@ -81,7 +113,7 @@ def _is_model(pair: str) -> bool:
 
 
 def models_in_path(path: str) -> list[str]:
-    """For a route that the registry does not know."""
+    """Each segment that stands where APIs put a model's name."""
     return [_VERB.sub("", name) for name in _IN_PATH.findall(unquote(path))]
 
 
@@ -109,7 +141,7 @@ def renamed_in_json(body: bytes, old: str, new: str) -> bytes | None:
     forms = {json.dumps(old, ensure_ascii=each) for each in (True, False)}
     spellings = {each.encode() for form in forms for each in (form, form.replace("/", "\\/"))}
     with contextlib.suppress(ValueError, RecursionError):
-        spellings.add(bytes(msgspec.structs.asdict(_decode_fields(body))["model"]))
+        spellings.add(bytes(msgspec.structs.asdict(_decode_model(body))["model"]))
     is_old = (each for each in spellings if each[:1] == b'"' and json.loads(each) == old)
     pattern = re.compile(rb":\s{0,64}(%s)" % b"|".join(map(re.escape, is_old)))
     marked = pattern.sub(lambda found: b':"@%d"' % found.start(), body, _MAX_OCCURRENCES)

@@ -1,7 +1,9 @@
 """Finding the `Api` record for a method and a path."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -91,6 +93,15 @@ _CANDIDATES = {
 
 def is_ambiguous(raw_path: str) -> bool:
     return bool(_AMBIGUOUS.search(unquote(raw_path)))
+
+
+def is_allowed_path(raw_path: str, allowed: Sequence[str]) -> bool:
+    """Whether ALLOW_PATHS opens this path to tenants."""
+    path = unquote(raw_path).removesuffix("/")
+    return not is_ambiguous(raw_path) and any(
+        fnmatchcase(path, pattern) or path.startswith(pattern.rstrip("/") + "/")
+        for pattern in allowed
+    )
 
 
 def _is_known_prefix(path: str, end: int) -> bool:

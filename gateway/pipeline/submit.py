@@ -105,7 +105,7 @@ class Pipeline:
         """Applies the tenant's `models` and the upstream's aliases. Returns the caller's names."""
         names = Names(self.router.model_in_body(request), request.head.route.model)
         if patterns := request.head.tenant.models:
-            await allowed_models.check(request, names, patterns)
+            await allowed_models.check(request, names, patterns, self._settings.allow_paths or ())
         planner = self.planners[self.router.pick_upstream(request)]
         # It counts as open, so that a reload meanwhile does not stop its upstream.
         planner.open_requests += 1

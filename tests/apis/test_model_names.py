@@ -30,6 +30,10 @@ from gateway.apis.model_names import (
         (b'{"model": ["a"]}', None),
         (b'{"model": "a"} {"model": "b"}', None),
         (b"[]", None),
+        (rb'{"model": "a", "mod\u0065l": "b"}', None),
+        (b'{"session": {"model": "a", "model": "b"}}', None),
+        (b'{"session": {"model": "a"}, "session": {}}', None),
+        (b'{"model": "a", "Session": {"MODEL": "b"}, "n": 1, "n": 2}', ["a", "b"]),
     ],
 )
 def test_the_models_in_a_body(body, names):

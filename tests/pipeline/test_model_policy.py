@@ -15,6 +15,8 @@ FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 MULTIPART = {"Content-Type": "multipart/form-data; boundary=b"}
 FILE = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n%s\r\n' % bytes(300_000)
 END = b"--b--\r\n"
+ENCODED = b"--b\r\nContent-Disposition: form-data; name*=utf-8''%6dodel\r\n\r\nm\r\n"
+OPAQUE = {"Content-Type": "application/octet-stream"}
 
 
 def field(model):
@@ -63,7 +65,7 @@ async def test_an_alias_is_rewritten_and_allowed_by_its_own_name(
         path, body, headers = REQUESTS[name](model)
         return await replica.send(path, body, headers=headers, tenant="narrow")
 
-    replica = await launch(config)
+    replica = await launch(config, allow_paths="/v1/unheard-of")
     for model in ("best", "llama-large", "m"):
         assert (await send(model)).status == 403
     assert [(await send(model)).status for model in ("fast", "llama-small")] == [200, 200]
@@ -98,6 +100,17 @@ EVASIONS = {
     "a repeated pair": (AUDIO, b"model=fast&model=m", FORM),
     "a pair inside JSON": (AUDIO, b'{"model": "fast", "a": "&model=m&"}', FORM),
     "a repeated field": (AUDIO, field("fast") + FILE + field("m") + END, MULTIPART),
+    "a repeated key, allowed last": (CHAT, b'{"model": "m", "model": "fast"}', {}),
+    "JSON before a form": ("/api/chat", chat("m") + b"\r\n" + field("fast") + END, MULTIPART),
+    "JSON before audio": (AUDIO, chat("m") + b"\r\n" + field("fast") + END, MULTIPART),
+    "an encoded field name": (AUDIO, field("fast") + ENCODED + END, MULTIPART),
+    "an opaque body": ("/openai/deployments/fast/audio/speech", chat("m"), OPAQUE),
+    "an opaque job": ("/v1/fine_tuning/jobs", chat("m"), OPAQUE),
+    "a path before a known ending": ("/v2/models/m/generate", chat("fast"), {}),
+    "an engine": ("/v1/engines/m/chat/completions", chat("fast"), {}),
+    "two models in a path": ("/v1/engines/m/models/fast:predict", b"{}", {}),
+    "a doubled slash": ("/openai/deployments/fast//m/chat/completions", b"{}", {}),
+    "an unknown route": ("/api/create", b'{"model": "fast", "from": "m"}', {}),
     "a message batch": ("/v1/messages/batches", b'{"requests": [{"params": %s}]}' % chat("m"), {}),
     "a batch from a file": ("/v1/batches", b'{"input_file_id": "file-1"}', {}),
 }
@@ -105,9 +118,28 @@ EVASIONS = {
 
 @pytest.mark.parametrize("name", EVASIONS)
 async def test_no_other_model_reaches_an_upstream(launch, upstream, second, config, name):
-    (path, body, headers), replica = EVASIONS[name], await launch(config)
+    path, body, headers = EVASIONS[name]
+    replica = await launch(config, allow_paths="/model,/v2/models,/v1/engines")
     assert (await replica.send(path, body, headers=headers, tenant="narrow")).status == 403
     assert not upstream.calls + second.calls
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status"),
+    [
+        ("GET", "/v1//models", 403),
+        ("GET", "/x/y/models", 403),
+        ("GET", "/v1/responses/resp-1", 200),
+        ("GET", "/v1/models/org/m", 200),
+        ("POST", "/models/chat/completions", 200),
+        ("POST", "/x/y/chat/completions", 403),
+    ],
+)
+async def test_only_a_tenant_with_models_is_kept_to_known_routes(launch, method, path, status):
+    replica = await launch('[tenants.narrow]\nmodels = ["org/m"]')
+    body = chat("org/m") if method == "POST" else None
+    assert (await replica.send(path, body, method=method, tenant="narrow")).status == status
+    assert (await replica.send(path, body, method=method, tenant="wide")).status == 200
 
 
 async def test_a_tenants_models_hold_with_only_one_upstream(launch, upstream):
