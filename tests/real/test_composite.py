@@ -146,7 +146,9 @@ async def test_answers_that_the_limit_cut_off_are_asked_for_again(smol, start_ga
     ids_by_question(packed)
     assert finished_answers(written_text(packed)) == {}
     assert asked_alone(later) == sorted(QUESTIONS)
-    assert {reply.headers["X-Batchgate-Reason"] for reply in replies} == {"fallback"}
+    # A stream that has had a keep-alive comment sent its headers before the call failed.
+    if not fields.get("stream"):
+        assert {reply.headers["X-Batchgate-Reason"] for reply in replies} == {"fallback"}
     # Not against direct calls: the server's rounding depends on what else it is running.
     written = {call.request["messages"][-1]["content"]: written_text(call) for call in later}
     assert list(map(chat_answer, replies)) == [(written[each], "length") for each in QUESTIONS]
