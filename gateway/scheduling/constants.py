@@ -34,11 +34,13 @@ PAIR_ITEMS = 2.5
 # Cutting a batch short to spare it padding costs each request that is left behind a call's spacing.
 # This is the share of the backlog that it is expected to leave behind.
 LEFT_BEHIND = 0.5
+# Each request that joins a batch saves a call. Padding may use up this share of that.
+PADDING_SHARE = 0.5
 # A priority that has been skipped this often goes next, which keeps it above 5% of dispatches.
 MAX_SKIPS = 16
 # Long answers merge when a request limit would take longer than this to clear the queue.
 PACED_BACKLOG_MS = 1000
-# Padding is not worth reordering or ending a batch for less of a spread than this.
+# Grouping by length is not worth reordering for less of a spread than this.
 LENGTH_SPREAD = 1.5
 
 # A group, tenant or scope is forgotten after this long, or the second if it has learned a pace.

@@ -93,11 +93,11 @@ class Tuning(NamedTuple):
     stall_token_ms: float = 0
     # The tokens that any batch may hold, because they slow nobody much.
     free_tokens: float = UNLIMITED_TOKENS
-    # Behind a backlog a batch grows to this size. It then gains nothing by being held.
+    # Behind a backlog a batch may grow to this size.
+    backlog_tokens: float = UNLIMITED_TOKENS
+    # A batch of this size gains nothing by being held.
     efficient_tokens: float = UNLIMITED_TOKENS
-    # Both of those stop here, because nothing is known of larger calls.
-    max_tokens: float = UNLIMITED_TOKENS
-    # The tokens that padding a batch's items to its longest may add, beyond an ordinary spread.
+    # The padding, to a batch's longest item, that costs as much as another call.
     max_padding: float = UNLIMITED_TOKENS
     # Under a request limit, a batch may always hold this many tokens, or this share of the backlog.
     paced_tokens: float = 0

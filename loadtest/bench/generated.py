@@ -1,9 +1,10 @@
 """The adaptive controller on generated upstreams and loads, in simulated time."""
 
 import asyncio
+import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import median
@@ -13,6 +14,7 @@ import structlog
 
 from loadtest.bench.row import Result, RunLength
 from loadtest.command import Figure
+from loadtest.generated.case import Case
 from loadtest.generated.gateway import through_gateway
 from loadtest.generated.generator import generate
 from loadtest.generated.upstream import Sharing
@@ -32,22 +34,32 @@ class Score(NamedTuple):
         return math.isfinite(self.ours_ms) and self.ours_ms <= factor * self.best_ms + 40
 
 
+def _direct_ms(case: Case) -> float:
+    return direct(case).settled().percentile_ms(99)
+
+
 def score(sharing: Sharing, seed: int) -> Score:
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
     case = generate(seed, sharing)
-    best_ms = direct(case).settled().percentile_ms(99)
+    best_ms = _direct_ms(case)
     if sharing is Sharing.FIRST_COME:
         best_ms = min(best_ms, best_fixed(case)[0])
     ours_ms = through_gateway(case).settled().percentile_ms(99)
     return Score(f"{sharing.value} {seed}", ours_ms, best_ms)
 
 
+def _seeds(sharing: Sharing) -> Iterator[int]:
+    """Against direct calls alone, a case in which those fail would be a free pass."""
+    for seed in itertools.count(FIRST_SEED):
+        if sharing is Sharing.FIRST_COME or math.isfinite(_direct_ms(generate(seed, sharing))):
+            yield seed
+
+
 async def _scores(kinds: Sequence[Sharing], each: int, length: RunLength) -> list[Score]:
-    loop = asyncio.get_running_loop()
-    seeds = range(FIRST_SEED, FIRST_SEED + (each // 5 if length.quick else each))
+    loop, count = asyncio.get_running_loop(), each // 5 if length.quick else each
+    cases = [(kind, seed) for kind in kinds for seed in itertools.islice(_seeds(kind), count)]
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        runs = (loop.run_in_executor(pool, score, kind, seed) for kind in kinds for seed in seeds)
-        return await asyncio.gather(*runs)
+        return await asyncio.gather(*(loop.run_in_executor(pool, score, *case) for case in cases))
 
 
 def _within(scores: Sequence[Score], factor: float, share: float) -> Figure:
@@ -57,10 +69,10 @@ def _within(scores: Sequence[Score], factor: float, share: float) -> Figure:
 
 
 def _details(scores: Sequence[Score]) -> list[Figure]:
-    comparable = [each.ours_ms / each.best_ms for each in scores if math.isfinite(each.best_ms)]
+    ratios = [each.ours_ms / each.best_ms for each in scores]
     return [
-        Figure("median ratio", f"{median(comparable):.2f}"),
-        Figure("cases that the yardstick cannot serve", str(len(scores) - len(comparable))),
+        Figure("median ratio", f"{median(ratios):.2f}"),
+        Figure("easy cases, with a ratio under a half", str(sum(each < 0.5 for each in ratios))),
         *(
             Figure(each.name, f"{each.ours_ms:.0f} against {each.best_ms:.0f} ms")
             for each in scores

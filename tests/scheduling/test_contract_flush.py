@@ -110,14 +110,18 @@ async def test_callers_just_answered_are_waited_for(site):
 async def test_a_release_brings_the_next_tuning(site):
     peer = await site.join(slots=1)
     peer.submit_many(8, group(4), tokens=10)
-    permits = await peer.serve(3, lambda _: Feedback(tuning=Tuning(0, max_tokens=20)))
+    permits = await peer.serve(
+        3, lambda _: Feedback(tuning=Tuning(0, free_tokens=20, backlog_tokens=20))
+    )
     assert [len(permit.members) for permit in permits] == [4, 2, 2]
 
 
 async def test_a_replica_that_knows_little_does_not_at_once_replace_the_tuning(site):
     peer = await site.join(slots=1)
     peer.submit_many(16, group(4, samples=3), tokens=10)
-    permits = await peer.serve(5, lambda _: Feedback(tuning=Tuning(0, max_tokens=20, samples=1)))
+    permits = await peer.serve(
+        5, lambda _: Feedback(tuning=Tuning(0, free_tokens=20, backlog_tokens=20, samples=1))
+    )
     assert [len(permit.members) for permit in permits] == [4, 4, 4, 2, 2]
 
 
@@ -149,8 +153,20 @@ async def test_a_backlog_is_divided_among_the_workers_or_the_slots(site):
 
 async def test_efficient_batches_are_not_held(site):
     peer = await site.join()
-    peer.submit_many(11, adaptive(max_calls=1, free_tokens=0, efficient_tokens=50), tokens=10)
+    peer.submit_many(
+        11, adaptive(max_calls=1, free_tokens=0, backlog_tokens=50, efficient_tokens=50), tokens=10
+    )
     assert await sizes(peer, 2) == [5, 5]
+    assert await peer.has_nothing()
+
+
+async def test_a_long_backlog_passes_the_limit_only_in_batches_that_are_at_the_caps(site):
+    peer = await site.join()
+    peer.submit_many(250, adaptive(max_calls=1, free_tokens=10, backlog_tokens=20), tokens=10)
+    assert await sizes(peer, 1) == [2]
+    assert await peer.has_nothing()
+    peer.submit_many(250, adaptive(max_calls=1), tokens=10)
+    assert await sizes(peer, 2) == [100, 100]
     assert await peer.has_nothing()
 
 
@@ -158,13 +174,15 @@ async def test_a_batch_ends_where_padding_would_cost_more_than_a_call(site):
     peer, key = await site.join(slots=1), group(10, max_padding=100)
     for tokens in (10, 12, 50, 500, 450, 10, 10):
         peer.submit(key, tokens=tokens)
-    assert [len(permit.members) for permit in await peer.serve(3)] == [3, 3, 1]
+    assert [len(permit.members) for permit in await peer.serve(3)] == [3, 2, 2]
 
 
 async def test_under_a_request_limit_a_batch_takes_its_share_of_the_backlog(site):
     peer = await site.join()
     peer.submit_many(
-        40, adaptive(max_calls=9, max_tokens=10, paced_share=0.5, paced_tokens=70), tokens=10
+        40,
+        adaptive(max_calls=9, free_tokens=10, backlog_tokens=10, paced_share=0.5, paced_tokens=70),
+        tokens=10,
     )
     assert await sizes(peer, 3) == [20, 10, 7]
 

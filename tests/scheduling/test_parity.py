@@ -129,7 +129,7 @@ def random_tuning(rng):
         stall_token_ms=rng.choice([0, 0.5]),
         free_tokens=tokens(),
         efficient_tokens=tokens(),
-        max_tokens=tokens(),
+        backlog_tokens=tokens(),
         max_padding=tokens(),
         paced_tokens=rng.choice([0, 0, 30.5]),
         paced_share=rng.choice([0, 0, 0.4]),

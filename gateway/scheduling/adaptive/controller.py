@@ -16,6 +16,8 @@ from gateway.scheduling.adaptive.sample import Sample
 from gateway.scheduling.adaptive.upstream_model import UpstreamModel
 from gateway.scheduling.model import UNLIMITED_TOKENS, Probe, Tuning
 
+_MIN_TOKEN_MS = 1e-9
+
 
 class Estimates(NamedTuple):
     """What the controller believes, for /stats and /metrics."""
@@ -48,7 +50,7 @@ class Controller:
             min(max_wait_ms, p.BRIEF_MS),
             max_calls=p.FIRST_CALLS,
             stall_ms=p.FIRST_STALL_MS,
-            max_tokens=UNLIMITED_TOKENS if saves_tokens or spacing_ms else p.FIRST_TOKENS,
+            free_tokens=UNLIMITED_TOKENS if saves_tokens or spacing_ms else p.FIRST_TOKENS,
         )
 
     def observe(self, sample: Sample) -> None:
@@ -70,31 +72,43 @@ class Controller:
         if not self._saves_tokens:
             self.tuning = self._sized(self.tuning, self._model, sample.spacing_ms)
 
+    def _is_ramping(self, model: UpstreamModel) -> bool:
+        """Whether calls are limited only by slow start, and not by a queue that has been seen."""
+        return p.RAMP * self._peak_calls < model.best.workers
+
     def _timing(self, model: UpstreamModel) -> Tuning:
         """When batches go."""
         line = model.best.line
         wait_ms = min(self._max_wait_ms, max(line.fixed_ms, p.BRIEF_MS))
+        stall_ms = p.STALL * max(line.fixed_ms, model.typical_ms)
+        stall_token_ms = p.STALL * line.token_ms
+        if self._is_ramping(model):
+            # Caution alone must not keep short requests waiting behind long calls.
+            stall_ms, stall_token_ms = model.typical_ms, 0
         return Tuning(
             wait_ms,
             return_wait_ms=min(wait_ms, 0.5 + p.RETURN_WAIT * model.typical_ms),
             max_calls=int(min(model.best.workers, p.RAMP * self._peak_calls)),
-            stall_ms=max(p.STALL * max(line.fixed_ms, model.typical_ms), p.BRIEF_MS),
-            stall_token_ms=p.STALL * line.token_ms,
+            stall_ms=max(stall_ms, p.BRIEF_MS),
+            stall_token_ms=stall_token_ms,
             samples=min(self.calls, p.MAX_SAMPLES),
         )
 
     def _sized(self, tuning: Tuning, model: UpstreamModel, spacing_ms: float) -> Tuning:
         """What batches hold."""
         best, typical_ms = model.best, model.typical_ms
-        fixed_ms, token_ms = best.line.fixed_ms, best.line.token_ms
+        fixed_ms, spare_ms = best.line.fixed_ms, max(tuning.wait_ms / 2, p.SLOWDOWN * typical_ms)
 
-        def tokens_in(time_ms: float) -> float:
-            return time_ms / max(token_ms, time_ms / UNLIMITED_TOKENS) if time_ms else 0
+        def tokens_in(time_ms: float, token_ms: float = best.line.token_ms) -> float:
+            return min(time_ms / max(token_ms, _MIN_TOKEN_MS), UNLIMITED_TOKENS)
 
+        reach = max(p.FIRST_TOKENS, p.REACH * self._largest_tokens)
+        efficient = tokens_in(p.EFFICIENT * fixed_ms)
         return tuning._replace(
-            free_tokens=tokens_in(max(tuning.wait_ms / 2, p.SLOWDOWN * typical_ms)),
-            efficient_tokens=tokens_in(p.EFFICIENT * fixed_ms),
-            max_tokens=max(p.FIRST_TOKENS, p.REACH * self._largest_tokens),
+            free_tokens=min(tokens_in(spare_ms, best.line.least_token_ms), reach),
+            # Few calls and small ones together would take a burst several round trips.
+            backlog_tokens=efficient if self._is_ramping(model) else min(efficient, reach),
+            efficient_tokens=efficient,
             max_padding=tokens_in(fixed_ms) if best.pads else UNLIMITED_TOKENS,
             paced_tokens=tokens_in(spacing_ms),
             paced_share=min(1, spacing_ms / (p.DRAIN * typical_ms)),

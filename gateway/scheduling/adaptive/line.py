@@ -7,9 +7,10 @@ costs. It needs no history, and keeps what it knows of the fixed cost through a 
 size, where a least-squares fit would lose it.
 """
 
+import math
 from dataclasses import dataclass
 
-from gateway.scheduling.adaptive.parameters import BIAS_GAIN, DRIFT, NOISE
+from gateway.scheduling.adaptive.parameters import BIAS_GAIN, CONFIDENCE, DRIFT, NOISE
 
 _MIN_FIXED_MS = 0.01
 
@@ -31,6 +32,11 @@ class Line:
 
     def predict_ms(self, tokens: float) -> float:
         return self.fixed_ms + self.token_ms * tokens
+
+    @property
+    def least_token_ms(self) -> float:
+        """The cost per token that the calls so far have shown beyond their noise."""
+        return max(0, self.token_ms - CONFIDENCE * math.sqrt(max(0, self.covariance[2])))
 
     def update(
         self, calls: float, tokens: float, took_ms: float, typical_ms: float, typical_tokens: float

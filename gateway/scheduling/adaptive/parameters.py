@@ -11,9 +11,11 @@ NOISE = 0.2
 DRIFT = 0.01
 # The gain of a line's average miss. A run of misses in one direction moves the line at once.
 BIAS_GAIN = 0.3
+# Merging is held back only by a cost per token that is this many standard deviations above zero.
+CONFIDENCE = 1
 # A line is trusted up to this many times the largest call that it has seen.
 REACH = 3
-# What a call may hold before anything is known: a few dozen short texts, or two passages.
+# What it is trusted with from the start: a few dozen short texts, or two passages.
 FIRST_TOKENS = 512
 
 # The upstream's workers.

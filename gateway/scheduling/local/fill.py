@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gateway.scheduling.constants import LENGTH_SPREAD
@@ -17,8 +17,8 @@ _CAPPED_RANK = len(Priority) + 1
 class BatchBudget(NamedTuple):
     items: int
     tokens: float
-    # The tokens that padding every item to the longest may add, beyond an ordinary spread.
-    padding: float
+    # For a number of requests, the tokens that padding every item to the longest may add.
+    padding: Callable[[int], float]
 
 
 def choose(group: GroupState, order: Iterator[Entry], max_tokens: float) -> list[Entry]:
@@ -28,7 +28,7 @@ def choose(group: GroupState, order: Iterator[Entry], max_tokens: float) -> list
     has_backlog = group.items > budget.items or group.tokens > budget.tokens
     if not group.rules.by_length or in_order or not has_backlog:
         return _fitting(order, budget)
-    window = _fitting(order, BatchBudget(2 * budget.items, 2 * budget.tokens, math.inf))
+    window = _fitting(order, BatchBudget(2 * budget.items, 2 * budget.tokens, lambda _: math.inf))
     similar = _by_length(window, budget)
     group.reordered = similar is not None
     return similar or _fitting(window, budget)
@@ -87,8 +87,9 @@ def _fitting(entries: Iterator[Entry] | list[Entry], budget: BatchBudget) -> lis
         items += entry.items
         tokens += entry.tokens
         longest = max(longest, entry.tokens / entry.items)
-        padding = items * longest - LENGTH_SPREAD * tokens
-        if taken and (items > max_items or tokens > max_tokens or padding > max_padding):
+        padding = items * longest - tokens
+        is_padded = padding > 0 and padding > max_padding(len(taken))
+        if taken and (items > max_items or tokens > max_tokens or is_padded):
             break
         taken.append(entry)
     return taken

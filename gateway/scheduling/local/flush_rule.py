@@ -6,7 +6,13 @@ docs/adaptive.md explains the rule. With the default `Tuning`, only the fixed ca
 import math
 from dataclasses import dataclass
 
-from gateway.scheduling.constants import IN_FLIGHT_WEIGHT, LEFT_BEHIND, MAX_DOUBLINGS, PAIR_ITEMS
+from gateway.scheduling.constants import (
+    IN_FLIGHT_WEIGHT,
+    LEFT_BEHIND,
+    MAX_DOUBLINGS,
+    PADDING_SHARE,
+    PAIR_ITEMS,
+)
 from gateway.scheduling.local.gcra import PAST
 from gateway.scheduling.model import FlushPolicy, Probe, Rules, Tuning
 
@@ -51,17 +57,16 @@ class FlushRule:
             return 0
         calls = max(1, min(tuning.max_calls, slots or tuning.max_calls))
         share = (self.tokens + IN_FLIGHT_WEIGHT * self.active_tokens) / calls
-        tokens = min(
-            max(tuning.free_tokens, min(share, tuning.efficient_tokens)), tuning.max_tokens
-        )
+        tokens = max(tuning.free_tokens, min(share, tuning.backlog_tokens))
         if self.probe is Probe.PAIR:
             tokens = max(tokens, PAIR_ITEMS * self.tokens / self.items)
         return max(tokens, tuning.paced_tokens, tuning.paced_share * self.tokens)
 
-    @property
-    def max_padding(self) -> float:
+    def max_padding(self, requests: int) -> float:
+        """The padding that another request may bring a batch of this many up to."""
         tuning = self.tuning
-        return max(tuning.max_padding, tuning.paced_tokens * max(1, LEFT_BEHIND * self.items))
+        saved = tuning.max_padding * max(1, PADDING_SHARE * requests)
+        return max(saved, tuning.paced_tokens * max(1, LEFT_BEHIND * self.items))
 
     @property
     def is_at_caps(self) -> bool:
@@ -70,6 +75,12 @@ class FlushRule:
     def is_full(self, slots: int) -> bool:
         """Whether one more typical item would not fit."""
         return self.is_at_caps or self.tokens + self.tokens / self.items > self.batch_tokens(slots)
+
+    def _cannot_improve(self, slots: int) -> bool:
+        """Whether the next batch is as large as is useful, or as the caps allow."""
+        rules, tokens = self.rules, min(self.tokens, self.batch_tokens(slots))
+        at_caps = min(rules.max_tokens, rules.max_items * self.tokens / self.items)
+        return tokens >= min(self.tuning.efficient_tokens, at_caps)
 
     @property
     def _stalled_at_ms(self) -> float:
@@ -80,18 +91,17 @@ class FlushRule:
     def due_at_ms(self, slots: int, now_ms: float) -> float:
         """When a batch may go, if nothing changes before. Something must be waiting."""
         flush, tuning = self.rules.flush, self.tuning
-        if self.urgent or flush is FlushPolicy.WHEN_PACED or self.is_at_caps:
+        if self.urgent or flush is FlushPolicy.WHEN_PACED:
             return PAST
         waited_ms = self.oldest_ms + tuning.wait_ms
         if flush is FlushPolicy.FIXED:
-            return waited_ms
+            return PAST if self.is_at_caps else waited_ms
         is_full = self.is_full(slots)
         if 0 < tuning.max_calls <= self.active:
-            # An efficient batch waits as well at the upstream, which also tests the limit.
-            is_efficient = min(self.tokens, self.batch_tokens(slots)) >= tuning.efficient_tokens
-            if is_full:
-                return PAST if is_efficient else self._stalled_at_ms
-            return max(waited_ms, self._stalled_at_ms)
+            if not is_full:
+                return max(waited_ms, self._stalled_at_ms)
+            # Such a batch may as well wait at the upstream, which also tests the limit.
+            return PAST if self._cannot_improve(slots) else self._stalled_at_ms
         if is_full:
             return PAST
         if self.in_flight:

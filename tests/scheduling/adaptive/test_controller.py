@@ -65,6 +65,12 @@ def test_looping_callers_are_divided_among_the_workers():
     assert served(4) > 3.3 * served(1)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_noise_is_not_taken_for_a_cost_per_token(seed):
+    phase = Phase(25, Upstream(300, 0.002, noise=0.3), 150, lengths=[300])
+    assert Fleet(Case([phase], seed=seed), 1).run().between(10).mean_batch > 3.5
+
+
 def test_noise_is_not_taken_for_a_queue():
     assert run(Phase(12, replace(HOSTED, noise=0.3), 200)).percentile_ms(50) < 125
 
@@ -89,6 +95,28 @@ def test_where_merging_does_not_pay_it_is_close_to_direct(phases):
 
 def test_bursts_that_always_merge_are_compared_with_a_lone_call():
     assert_near_direct(Case([Phase(20, Upstream(2, 1), 100, burst=32)], seed=1))
+
+
+@pytest.mark.parametrize("quiet_s", [0, 10])
+@pytest.mark.parametrize("count", [200, 1000])
+@pytest.mark.parametrize(
+    ("upstream", "round_trips"), [(Upstream(300, 0.0001), 3.2), (Upstream(50, 0.0001, 1), 12)]
+)
+def test_a_burst_on_a_cold_or_quiet_route_takes_few_calls(upstream, round_trips, count, quiet_s):
+    quiet = [Phase(quiet_s, upstream, callers=1, think_ms=500), Phase(1, upstream)]
+    burst = Phase(0.002, upstream, callers=count, think_ms=0.001, lengths=[300])
+    outcome = run(*quiet, burst).between(quiet_s + 1)
+    assert len(outcome.answers) == count
+    assert len(outcome.calls) <= 20
+    assert outcome.percentile_ms(100) < round_trips * upstream.fixed_ms
+
+
+def test_long_calls_do_not_hold_up_short_ones_on_an_upstream_with_room():
+    upstream = Upstream(50, 0.05)
+    quiet = Phase(5, upstream, callers=1, lengths=[10, 500])
+    long = Phase(0.002, upstream, callers=8, think_ms=0.001, lengths=[200_000])
+    outcome = run(quiet, Phase(1, upstream), long, Phase(8, upstream, 5))
+    assert outcome.between(6.5).percentile_ms(100) < 200
 
 
 def test_it_merges_again_when_text_becomes_cheap():

@@ -144,7 +144,7 @@ def test_a_stalled_call_holds_the_next_batch_only_so_long():
 def test_the_stall_timeout_doubles_while_nothing_is_answered():
     driver = Driver()
     key = group(
-        10, flush=FlushPolicy.ADAPTIVE, max_calls=1, stall_ms=100, free_tokens=1, max_tokens=1
+        10, flush=FlushPolicy.ADAPTIVE, max_calls=1, stall_ms=100, free_tokens=1, backlog_tokens=1
     )
     driver.add(4, key)
     assert driver.moments(1000) == [0, 100, 300, 700]

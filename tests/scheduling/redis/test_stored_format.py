@@ -62,7 +62,7 @@ def test_the_order_of_fields():
         "Flow": "id weight request_ms token_ms max_in_flight derived_from",
         "Rules": "max_items max_tokens base_tokens flush by_length scope tuning",
         "Tuning": "wait_ms return_wait_ms max_calls stall_ms stall_token_ms free_tokens "
-        "efficient_tokens max_tokens max_padding paced_tokens paced_share probe samples",
+        "backlog_tokens efficient_tokens max_padding paced_tokens paced_share probe samples",
         "Pace": "pause_ms call_ms token_ms fades",
         "Feedback": "used answered tuning pace debits",
         "Facts": "reason high overlap backlog overlap_tokens progress_ms call_ms learned_ms "

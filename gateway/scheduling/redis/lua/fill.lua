@@ -37,18 +37,20 @@ local function insert(lanes, lane)
   table.insert(lanes, low, lane)
 end
 
--- A batch that is being filled, and the most that it may hold.
-local function new_batch(items, tokens, padding)
-  return { items = 0, tokens = 0, longest = 0, max_items = items, max_tokens = tokens,
-    max_padding = padding }
+-- A batch that is being filled, and the most that it may hold. With no group, padding is free.
+local function new_batch(items, tokens, group)
+  return {
+    items = 0, tokens = 0, longest = 0, max_items = items, max_tokens = tokens, group = group,
+  }
 end
 
 -- Adds the entry if it fits or is the first. Once one has not fitted, the batch is finished.
 local function add(batch, entry)
   local items, tokens = batch.items + entry.items, batch.tokens + entry.tokens
   local longest = max(batch.longest, entry.tokens / entry.items)
+  local padding = items * longest - tokens
   local is_over = items > batch.max_items or tokens > batch.max_tokens
-    or items * longest - LENGTH_SPREAD * tokens > batch.max_padding
+    or (padding > 0 and batch.group and padding > max_padding(batch.group, #batch))
   if is_over and #batch > 0 then return false end
   batch[#batch + 1], batch.items, batch.tokens, batch.longest = entry, items, tokens, longest
   return true
@@ -107,7 +109,7 @@ end
 
 -- Of the next two batches, the short or the long requests: whichever include the first.
 -- Nil if that gains nothing, or would delay anyone by more than one batch.
-local function by_length(window, priority, items, tokens, padding)
+local function by_length(window, priority, items, tokens, group)
   local ordered, shortest, longest = {}, math.huge, 0
   for i, entry in ipairs(window) do
     if has_flag(entry.flags, URGENT) or priority_of(entry.flow) ~= priority then return nil end
@@ -118,8 +120,8 @@ local function by_length(window, priority, items, tokens, padding)
   table.sort(ordered, function(a, b)
     return a.length < b.length or (a.length == b.length and a.place < b.place)
   end)
-  local short = fitting(ordered, 1, new_batch(items, tokens, padding))
-  local long = fitting(ordered, #short + 1, new_batch(items, tokens, padding))
+  local short = fitting(ordered, 1, new_batch(items, tokens, group))
+  local long = fitting(ordered, #short + 1, new_batch(items, tokens, group))
   if #long == 0 or #short + #long < #ordered then return nil end
   for _, entry in ipairs(short) do
     if entry.place == 1 then return short end
@@ -128,14 +130,14 @@ local function by_length(window, priority, items, tokens, padding)
 end
 
 local function choose(group, lanes, lead, only_high, tokens)
-  local items, padding, in_order = group.rules[RULES.max_items], max_padding(group), group.reordered
+  local items, in_order = group.rules[RULES.max_items], group.reordered
   local has_backlog = group.items > items or group.tokens > tokens
   group.reordered = false
   if not group.rules[RULES.by_length] or in_order or not has_backlog then
-    return fair_order(lanes, lead, only_high, new_batch(items, tokens, padding))
+    return fair_order(lanes, lead, only_high, new_batch(items, tokens, group))
   end
-  local window = fair_order(lanes, lead, only_high, new_batch(2 * items, 2 * tokens, math.huge))
-  local similar = by_length(window, priority_of(lead), items, tokens, padding)
+  local window = fair_order(lanes, lead, only_high, new_batch(2 * items, 2 * tokens))
+  local similar = by_length(window, priority_of(lead), items, tokens, group)
   group.reordered = similar ~= nil
-  return similar or fitting(window, 1, new_batch(items, tokens, padding))
+  return similar or fitting(window, 1, new_batch(items, tokens, group))
 end

@@ -16,17 +16,17 @@ local function batch_tokens(group)
   local calls = tuning[TUNING.max_calls]
   calls = max(1, slots > 0 and min(calls, slots) or calls)
   local share = (group.tokens + IN_FLIGHT_WEIGHT * group.active_tokens) / calls
-  local tokens = max(tuning[TUNING.free_tokens], min(share, tuning[TUNING.efficient_tokens]))
-  tokens = min(tokens, tuning[TUNING.max_tokens])
+  local tokens = max(tuning[TUNING.free_tokens], min(share, tuning[TUNING.backlog_tokens]))
   if group.probe == PROBE_PAIR then
     tokens = max(tokens, PAIR_ITEMS * group.tokens / group.items)
   end
   return max(tokens, tuning[TUNING.paced_tokens], tuning[TUNING.paced_share] * group.tokens)
 end
 
-local function max_padding(group)
-  local paced = group.tuning[TUNING.paced_tokens] * max(1, LEFT_BEHIND * group.items)
-  return max(group.tuning[TUNING.max_padding], paced)
+-- The padding that another request may bring a batch of this many up to.
+local function max_padding(group, requests)
+  local saved = group.tuning[TUNING.max_padding] * max(1, PADDING_SHARE * requests)
+  return max(saved, group.tuning[TUNING.paced_tokens] * max(1, LEFT_BEHIND * group.items))
 end
 
 local function is_at_caps(group)
@@ -37,6 +37,13 @@ end
 -- Whether one more typical item would not fit.
 local function is_full(group)
   return is_at_caps(group) or group.tokens + group.tokens / group.items > batch_tokens(group)
+end
+
+-- Whether the next batch is as large as is useful, or as the caps allow.
+local function cannot_improve(group)
+  local rules, tokens = group.rules, min(group.tokens, batch_tokens(group))
+  local at_caps = min(rules[RULES.max_tokens], rules[RULES.max_items] * group.tokens / group.items)
+  return tokens >= min(group.tuning[TUNING.efficient_tokens], at_caps)
 end
 
 local function is_at_max_calls(group)
@@ -54,14 +61,13 @@ end
 -- When a batch may go, if nothing changes before. Something must be waiting.
 local function due_at(group)
   local flush, tuning = group.rules[RULES.flush], group.tuning
-  if group.urgent > 0 or flush == FLUSH_WHEN_PACED or is_at_caps(group) then return 0 end
+  if group.urgent > 0 or flush == FLUSH_WHEN_PACED then return 0 end
   local waited = group.oldest + tuning[TUNING.wait_ms]
-  if flush == FLUSH_FIXED then return waited end
+  if flush == FLUSH_FIXED then return is_at_caps(group) and 0 or waited end
   local full = is_full(group)
   if is_at_max_calls(group) then
     if not full then return max(waited, stalled_at(group)) end
-    local is_efficient = min(group.tokens, batch_tokens(group)) >= tuning[TUNING.efficient_tokens]
-    return is_efficient and 0 or stalled_at(group)
+    return cannot_improve(group) and 0 or stalled_at(group)
   end
   if full then return 0 end
   if group.in_flight > 0 then return waited end
