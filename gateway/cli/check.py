@@ -4,8 +4,6 @@ import asyncio
 import dataclasses
 from typing import Any
 
-from gateway.apis import anthropic, paths
-from gateway.apis.registry import find_route
 from gateway.config.endpoints import EndpointConfig
 from gateway.config.file import Config, Upstream
 from gateway.config.redis_url import RedisAddress
@@ -15,12 +13,12 @@ from gateway.scheduling.model import Limits
 from gateway.scheduling.redis.link import LinkError
 from gateway.scheduling.redis.membership import Membership
 from gateway.scheduling.redis.scripts import key_prefix
+from gateway.upstream.checks import ask_for_models
 from gateway.upstream.discovery import addresses_of
 from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.faults import is_bad_key
 
 _TIMEOUT_S = 10
-_ERROR_BYTES = 2**14
 
 
 def describe(settings: Settings, config: Config) -> list[str]:
@@ -116,20 +114,15 @@ async def _try_endpoint(
     client, label = endpoint.client, f"Upstream {config.shown_url}"
     label += f" at {address}" if address else ""
     label += f" with {config.api_key_env}" if upstream.is_pool and config.api_key_env else ""
-    version = anthropic.MESSAGES.required_headers if upstream.profile.kind == "anthropic" else ()
-    headers = endpoint.authorised(find_route("GET", paths.MODEL_LIST).api, version)
     try:
-        response = await client.send("GET", endpoint.url.join(paths.MODEL_LIST), headers, None)
-        try:
-            body = await response.read_some(_ERROR_BYTES) if response.status == 400 else b""
-        finally:
-            response.close()
+        status, body = await ask_for_models(endpoint)
     except GatewayError as error:
         return False, f"{label}: {error} ({type(error.__cause__).__name__})"
     finally:
         await client.close()
-    status = response.status
-    if config.api_key and is_bad_key(status, response.decoded(body), upstream.profile):
+    if config.api_key and is_bad_key(status, body, upstream.profile):
         return False, f"{label}: refuses the key ({status} for the model list)"
     note = "; callers bring their own keys" if status in (401, 403) and not config.api_key else ""
+    if status == 404:
+        note = "; if this server has one, the URL's path is wrong"
     return status < 500 or status == 501, f"{label}: answers {status} for the model list{note}"

@@ -121,9 +121,12 @@ class Failover:
         call.tokens = estimated_tokens(call) if endpoint.token_ms and demand.runs_model else 0
         endpoint.spend_tokens(call.tokens, now_ms())
         self._attempts = self._attempts + 1 if endpoint is self._latest else 1
+        began_ms = now_ms()
         result, self._latest = await self._sender.attempt(call, endpoint), endpoint
         if result.verdict is not Verdict.ANSWERED:
-            self._tried[endpoint] = now_ms() if result.verdict in MAY_BE_THE_REQUEST else None
+            # Silence is disproved by any answer since the call began.
+            erred_ms = began_ms if result.verdict is Verdict.SILENT else now_ms()
+            self._tried[endpoint] = erred_ms if result.verdict in MAY_BE_THE_REQUEST else None
             call.failed_on = tuple(dict.fromkeys((*call.failed_on, endpoint)))
             call.was_sent |= result.verdict is not Verdict.NEVER_SENT
         return result

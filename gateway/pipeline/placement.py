@@ -10,10 +10,15 @@ from gateway.scheduling.model import Flow
 from gateway.upstream.balancing import Demand, owner
 from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.faults import Verdict
-from gateway.upstream.headers import may_name_payer
 
 NO_AFFINITY = Affinity()
-MAY_BE_THE_REQUEST = (Verdict.SERVER_ERROR, Verdict.LOST, Verdict.KEY_REFUSED, Verdict.UNPAID)
+MAY_BE_THE_REQUEST = (
+    Verdict.SERVER_ERROR,
+    Verdict.LOST,
+    Verdict.SILENT,
+    Verdict.KEY_REFUSED,
+    Verdict.UNPAID,
+)
 
 
 async def affinity_of(request: Request) -> Affinity:
@@ -80,15 +85,9 @@ def report_health(
     elif verdict is Verdict.NEVER_SENT:
         health.failed(began_ms, now_ms)
     elif verdict is Verdict.SILENT:
-        health.was_silent(began_ms, now_ms)
-    elif verdict is Verdict.KEY_REFUSED and not _may_cause_401(call):
-        health.failed(began_ms, now_ms)
+        health.was_silent(tenant_of(call), began_ms, now_ms)
+    elif verdict is Verdict.KEY_REFUSED:
+        # Providers also answer 401 for a wrong organisation, or for what is outside a key's scope.
+        health.suspect(tenant_of(call), began_ms, now_ms)
     elif verdict in MAY_BE_THE_REQUEST:
         health.erred(tenant_of(call), began_ms, now_ms)
-
-
-def _may_cause_401(call: Call) -> bool:
-    """Providers also answer 401 for a wrong organisation, or a route outside the key's scope."""
-    api = call.target.api
-    is_inference = api.runs_model and api.open_to_tenants
-    return not is_inference or any(may_name_payer(n.lower()) for n, _ in call.target.headers)

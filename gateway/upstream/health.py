@@ -25,7 +25,7 @@ class Health:
     """`began_ms` is when a call began. One from before an ejection says nothing new."""
 
     __slots__ = (
-        *("_ejected_ms", "_ejection_ms", "_failures", "_unconfirmed"),
+        *("_ejected_ms", "_ejection_ms", "_failures", "_suspicions", "_unconfirmed"),
         *("back_at_ms", "is_faultless", "is_on_trial", "succeeded_ms"),
     )
 
@@ -37,6 +37,8 @@ class Health:
         self.is_faultless = True
         self._ejection_ms, self._failures = 0.0, 0
         self._unconfirmed: dict[str, _Errors] = {}
+        # Failures that a check could confirm, since the last success or check.
+        self._suspicions = 0
 
     def is_up(self, now_ms: float) -> bool:
         return now_ms >= self.back_at_ms
@@ -57,18 +59,36 @@ class Health:
         if began_ms > self._ejected_ms:
             self.is_faultless = True
             self._failures, self._unconfirmed, self.is_on_trial = 0, {}, False
+            self._suspicions = 0
             self.back_at_ms = min(self.back_at_ms, now_ms)
 
     def failed(self, began_ms: float, now_ms: float) -> None:
-        """In a way that no request can cause: no connection, or the held key was refused."""
+        """In a way that no request can cause: no connection."""
         if self._counts(began_ms, now_ms):
             self._failures += 1
             self._review(now_ms)
 
-    def was_silent(self, began_ms: float, now_ms: float) -> None:
+    def was_silent(self, tenant: str, began_ms: float, now_ms: float) -> None:
         # If it has answered other calls meanwhile, this one was only slow.
         if self.succeeded_ms <= began_ms:
-            self.failed(began_ms, now_ms)
+            self.suspect(tenant, began_ms, now_ms)
+
+    def suspect(self, tenant: str, began_ms: float, now_ms: float) -> None:
+        """As `erred`, for what a check can confirm: silence, or a refusal of the held key."""
+        if self._counts(began_ms, now_ms):
+            self._suspicions, self.is_faultless = self._suspicions + 1, False
+            self.erred(tenant, began_ms, now_ms)
+
+    @property
+    def needs_check(self) -> bool:
+        """Whether it would be ejected if its suspected failures were confirmed."""
+        return self._suspicions > 0 and self._failures + self._suspicions >= self._tolerance
+
+    def checked(self, began_ms: float, now_ms: float, *, has_failed: bool) -> None:
+        suspicions, self._suspicions = self._suspicions, 0
+        if has_failed and self.succeeded_ms <= began_ms and self._counts(began_ms, now_ms):
+            self._failures += suspicions
+            self._review(now_ms)
 
     def erred(self, tenant: str, began_ms: float, now_ms: float) -> None:
         """In a way that the request may have caused. `tenant` is "" for a call of several."""
@@ -85,6 +105,10 @@ class Health:
             self._unconfirmed[tenant] = errors._replace(number=errors.number - 1)
         self.failed(erred_ms, now_ms)
 
+    @property
+    def _tolerance(self) -> int:
+        return 1 if self.is_on_trial else FAILURES_TO_EJECT
+
     def _counts(self, began_ms: float, now_ms: float) -> bool:
         return self.is_up(now_ms) and began_ms > self._ejected_ms
 
@@ -92,10 +116,11 @@ class Health:
         failures, self.is_faultless = self._failures, False
         if len(self._unconfirmed) > 1:
             failures += sum(errors.number for errors in self._unconfirmed.values())
-        if failures < (1 if self.is_on_trial else FAILURES_TO_EJECT):
+        if failures < self._tolerance:
             return
         has_recovered = not self.is_on_trial and now_ms > self.back_at_ms + _RECOVERED_MS
         doubled_ms = min(2 * self._ejection_ms, MAX_EJECTION_MS)
         self._ejection_ms = FIRST_EJECTION_MS if has_recovered else doubled_ms
         self._ejected_ms, self.back_at_ms = now_ms, now_ms + self._ejection_ms
         self._failures, self._unconfirmed, self.is_on_trial = 0, {}, True
+        self._suspicions = 0

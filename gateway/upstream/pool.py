@@ -13,6 +13,7 @@ from gateway.config.endpoints import EndpointConfig
 from gateway.config.file import Upstream
 from gateway.upstream import balancing
 from gateway.upstream.balancing import Demand
+from gateway.upstream.checks import fails_check
 from gateway.upstream.discovery import Discovery
 from gateway.upstream.endpoint import Endpoint
 
@@ -22,6 +23,7 @@ log = structlog.get_logger()
 _FIRST_LOOKUP_S = 2
 # Waiting calls are looked at this often, since a pause may have ended.
 _RECHECK_MS = 50
+_CHECK_S = 5
 
 
 class Pool:
@@ -38,6 +40,7 @@ class Pool:
         # They have left the pool, and are closed when their last call has ended.
         self._leaving: list[Endpoint] = []
         self._discoveries: dict[str, Discovery] = {}
+        self._checks: dict[Endpoint, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         # Calls that have left the queue, and whose endpoints are at their own limits. Oldest first.
         self._waiting: dict[asyncio.Future[Endpoint], Demand] = {}
@@ -72,6 +75,8 @@ class Pool:
             timer.cancel()
         for discovery in self._discoveries.values():
             discovery.task.cancel()
+        for check in self._checks.values():
+            check.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for endpoint in (*self.endpoints, *self._leaving):
             await endpoint.client.close()
@@ -118,6 +123,22 @@ class Pool:
         """After anything has been reported to this endpoint's `health`."""
         if endpoint.health.is_up(now) == (endpoint in self._ejected):
             self._review()
+        # A lone endpoint gets every call whatever a check would show.
+        if endpoint.health.needs_check and self.is_balanced and endpoint not in self._checks:
+            self.occupy(endpoint, runs_model=False)
+            self._checks[endpoint] = asyncio.create_task(self._check(endpoint))
+            self._own(self._checks[endpoint])
+
+    async def _check(self, endpoint: Endpoint) -> None:
+        # A new key comes with a new `health`, of which this check says nothing.
+        health, began_ms = endpoint.health, now_ms()
+        try:
+            has_failed = await fails_check(endpoint, min(_CHECK_S, self._silence_s))
+        finally:
+            del self._checks[endpoint]
+            self.release(endpoint, runs_model=False)
+        health.checked(began_ms, now_ms(), has_failed=has_failed)
+        self.follow_health(endpoint, now_ms())
 
     def _review(self) -> None:
         now, name = now_ms(), self._upstream.name

@@ -72,20 +72,33 @@ async def test_if_all_are_ejected_all_are_used(launch, upstream, second):
     upstream.behave = second.behave = always(401)
     for _ in range(3):
         assert (await replica.embed("a")).status == 401
-    assert replica.endpoints_up() == [0, 0]
+    await until(lambda: replica.endpoints_up() == [0, 0])
     second.behave = None
     await embed_all(replica, ["a"])
     assert replica.endpoints_up() == [0, 1]
 
 
+def on_posts(behaviour):
+    async def behave(call):
+        return await behaviour(call) if call.http.method == "POST" else None
+
+    return behave
+
+
+async def checks_ended(replica):
+    await until(lambda: not any(each.users for each in replica.dispatcher.sender.pool.endpoints))
+
+
 @pytest.mark.parametrize(
-    ("status", "headers"), [(500, {}), (400, {}), (401, {"OpenAI-Organization": "wrong"})]
+    ("status", "headers"),
+    [(500, {}), (400, {}), (401, {}), (401, {"OpenAI-Organization": "wrong"})],
 )
 async def test_one_tenants_bad_requests_eject_nothing(launch, upstream, second, status, headers):
     replica = await launch(keyed_pool(upstream, second), KEYS, retries=1)
-    upstream.behave = second.behave = always(status)
+    upstream.behave = second.behave = on_posts(always(status))
     sent = [ask(x, headers=headers) for x in inputs(8) for ask in (replica.chat, replica.embed)]
     assert {reply.status for reply in await asyncio.gather(*sent)} == {status}
+    await checks_ended(replica)
     assert replica.endpoints_up() == [1, 1]
 
 
@@ -121,6 +134,28 @@ async def drops(call):
 
 async def hangs(call):
     await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize(
+    ("behave", "is_ejected"),
+    [
+        (hangs, True),
+        (on_posts(hangs), False),
+        (always(401), True),
+        (on_posts(always(401)), False),
+        (always(401, "Missing scopes: api.model.read"), False),
+    ],
+    ids=["frozen", "slow requests", "revoked key", "refused requests", "restricted key"],
+)
+async def test_a_check_decides_on_one_tenants_silences_and_401s(
+    launch, upstream, second, behave, is_ejected
+):
+    replica = await launch(keyed_pool(upstream, second), KEYS, upstream_timeout_s=1)
+    upstream.behave = second.behave = behave
+    await asyncio.gather(*(replica.send("/v1/responses", {"model": "m"}) for _ in range(3)))
+    await checks_ended(replica)
+    assert replica.endpoints_up().count(0) == is_ejected
+    assert [c.http.method for c in upstream.calls + second.calls] == ["POST"] * 3 + ["GET"]
 
 
 FAULTS = {
@@ -245,8 +280,10 @@ async def test_state_stays_on_its_tenants_endpoint_until_that_is_ejected(launch,
     assert (await replica.send("/v1/responses", {"model": "m"})).status == 500
     assert (len(own.calls), other.calls) == (4, [])
     own.behave = always(401)
-    statuses = [(await replica.send("/v1/responses", {"model": "m"})).status for _ in range(4)]
-    assert statuses == [401, 401, 401, 200]
+    statuses = [(await replica.send("/v1/responses", {"model": "m"})).status for _ in range(3)]
+    await checks_ended(replica)
+    assert statuses == [401, 401, 401]
+    assert (await replica.send("/v1/responses", {"model": "m"})).status == 200
 
 
 @pytest.mark.parametrize("is_socket", [False, True])
@@ -349,7 +386,7 @@ async def test_faults_hang_ups_and_reloads_mix_up_nothing_and_leak_nothing(
         seen.update(pool.endpoints)
     await asyncio.gather(*callers)
     await until(lambda: replica.is_idle)
-    assert {(each.users, each.in_flight) for each in seen} == {(0, 0)}
+    await until(lambda: {(each.users, each.in_flight) for each in seen} == {(0, 0)})
     upstream.behave = None
     upstream.calls.clear()
     upstream.hold()

@@ -63,8 +63,22 @@ def test_silence_counts_only_while_nothing_else_is_answered():
     busy, hung = Health(), Health()
     busy.succeeded(1, 2)
     for health in (busy, hung) * 3:
-        health.was_silent(0, 10)
-    assert (busy.is_up(10), hung.is_up(10)) == (True, False)
+        health.was_silent("a", 0, 10)
+    assert (busy.needs_check, hung.needs_check) == (False, True)
+
+
+def test_suspected_failures_eject_only_if_a_check_fails_with_no_success_meanwhile():
+    for has_failed, has_succeeded in ((True, False), (False, False), (True, True)):
+        health = Health()
+        for now_ms in range(3):
+            assert not health.needs_check
+            health.suspect("a", now_ms, now_ms)
+        assert health.needs_check and health.is_up(3)
+        if has_succeeded:
+            health.succeeded(3, 4)
+        health.checked(3, 5, has_failed=has_failed)
+        assert health.is_up(5) == (has_succeeded or not has_failed)
+        assert not health.needs_check
 
 
 GAPS_MS = st.floats(0.1, 20_000)
@@ -92,8 +106,11 @@ def test_an_ejection_is_always_within_its_bounds(events):
         was_up, times = health.is_up(now_ms), (now_ms - took_ms, now_ms)
         if event in "ab":
             health.erred(event, *times)
+        elif event == "q":
+            health.was_silent("a", *times)
+            health.checked(*times, has_failed=True)
         else:
-            {"s": health.succeeded, "f": health.failed, "q": health.was_silent}[event](*times)
+            {"s": health.succeeded, "f": health.failed}[event](*times)
         assert health.is_up(now_ms + MAX_EJECTION_MS)
         if was_up and not health.is_up(now_ms):
             assert event != "s" and not health.is_up(now_ms + FIRST_EJECTION_MS - 1)
