@@ -25,7 +25,7 @@ from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.call import Call
 from gateway.pipeline.groups import MergeableGroup, oversized_group, permit_group
 from gateway.pipeline.pacing import limits_of
-from gateway.pipeline.placement import affinity_of, estimated_tokens, on_own_endpoint
+from gateway.pipeline.placement import affinity_of, estimated_tokens, on_own_endpoint, own_endpoint
 from gateway.pipeline.redaction import redacted, shareable
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Response
@@ -43,6 +43,7 @@ from gateway.scheduling.redis.scheduler import RedisScheduler
 from gateway.scheduling.redis.scripts import key_prefix
 from gateway.telemetry.recorder import Recorder
 from gateway.upstream.headers import size_of
+from gateway.upstream.slot_queue import Reservation
 
 log = structlog.get_logger()
 
@@ -154,21 +155,57 @@ class Dispatcher:
 
     async def permit(self, request: Request) -> Permit:
         """For a call of this request alone. The caller must close it. Raises GatewayError."""
-        flow, scope, timeout_ms = request.flow, "", request.queue_timeout_ms
+        scope = ""
         if self.upstream.retries:
             scope = request.head.target_on(self.upstream, self._fleet_key).scope(request.model)
-        if self.sender.pool.is_balanced and (await affinity_of(request)).keeps_state:
-            flow, scope = on_own_endpoint(request, scope, self.sender.pool.usable)
+        is_pinned = self.sender.pool.is_balanced and (await affinity_of(request)).keeps_state
         self._admission.admit(request.head.tenant)
-        tokens, now = request.estimate().limited_tokens, now_ms()
-        waiter = RequestWaiter(
-            *(permit_group(flow, scope), flow, 1, tokens, now),
-            timeout_ms=timeout_ms,
-            deadline_ms=now + timeout_ms,
+        deadline_ms = now_ms() + request.queue_timeout_ms
+        if is_pinned:
+            return await self._pinned_permit(request, scope, deadline_ms)
+        return await self._wait_for_permit(self._waiter(request, request.flow, scope, deadline_ms))
+
+    def _waiter(self, request: Request, flow: Flow, scope: str, deadline_ms: float) -> Waiter:
+        return RequestWaiter(
+            *(permit_group(flow, scope), flow, 1, request.estimate().limited_tokens, now_ms()),
+            timeout_ms=request.queue_timeout_ms,
+            deadline_ms=deadline_ms,
             future=self._loop.create_future(),
             request=request,
         )
-        return await self._wait_for_permit(waiter)
+
+    async def _pinned_permit(self, request: Request, scope: str, deadline_ms: float) -> Permit:
+        """For a call that keeps state. It asks only once its own endpoint has a free slot."""
+        pool, flow = self.sender.pool, request.flow
+        while True:
+            reservation = await self._reserve(request, deadline_ms)
+            try:
+                if (endpoint := reservation.endpoint) is not own_endpoint(request, pool.usable):
+                    continue
+                waiter = self._waiter(request, *on_own_endpoint(flow, scope, endpoint), deadline_ms)
+                permit = await self._wait_for_permit(waiter)
+            finally:
+                pool.slot_queue.end(reservation)
+            # If the slot was taken meanwhile it starts again, but only once, or it could starve.
+            if pool.free_slots(endpoint) > 0 or flow is not request.flow:
+                return permit
+            self.ledger.release(permit, [request], [0])
+            self.scheduler.close(permit)
+            flow = follow_up_flow(flow)
+
+    async def _reserve(self, request: Request, deadline_ms: float) -> Reservation:
+        """Raises GatewayError."""
+        pool, tenant = self.sender.pool, request.head.tenant
+        endpoint, left_ms = own_endpoint(request, pool.usable), deadline_ms - now_ms()
+        self._admission.enter(tenant)
+        try:
+            reservation = await pool.slot_queue.reserve(endpoint, tenant.flow.id, left_ms)
+        finally:
+            self._admission.leave(tenant)
+        if not reservation:
+            self.recorder.timed_out(tenant.priority)
+            raise GatewayError(Code.queue_timeout)
+        return reservation
 
     async def retry_permit(self, group: MergeableGroup, members: Sequence[Member]) -> Permit:
         """Raises GatewayError."""

@@ -30,6 +30,7 @@ from gateway.pipeline.resend_policy import (
 )
 from gateway.pipeline.response import Response
 from gateway.pipeline.retry import Cause, Failure
+from gateway.pipeline.waiters import Waiter
 from gateway.scheduling.model import Permit, Scheduler
 from gateway.telemetry.recorder import Recorder
 from gateway.upstream.balancing import Demand
@@ -73,7 +74,7 @@ class Failover:
         self._latest: Endpoint | None = None
         self._attempts = 0
         # What is left of its queue timeout, which all further waits share.
-        self._left_ms = max(each.queue_timeout_ms for each in call.requests)
+        self._left_ms = _queue_time_left_ms(call)
 
     async def run(self) -> Result:
         call, request = self._call, self._call.requests[0]
@@ -103,7 +104,7 @@ class Failover:
         return (own_endpoint(request, self._pool.usable),)
 
     async def _attempt(self, among: tuple[Endpoint, ...]) -> Result | None:
-        """None if no endpoint could take it in time."""
+        """None if no endpoint could take it in time, or may take it at all."""
         call, pool = self._call, self._pool
         if not call.inputs and self._sender.retries:
             call.max_pause_ms = self._left_ms
@@ -115,6 +116,11 @@ class Failover:
             self._left_ms -= now_ms() - began_ms
         if not endpoint:
             self._owner.recorder.timed_out(min(each.flow.priority for each in call.requests))
+        elif self._is_pinned and self._latest and call.was_sent and endpoint is not self._latest:
+            # Its endpoint has left the pool, and its state is nowhere else.
+            pool.release(endpoint, runs_model=demand.runs_model)
+            endpoint = None
+        if not endpoint:
             if call.permit:
                 self._owner.ledger.release(call.permit, call.requests, [0] * len(call.requests))
             return None
@@ -195,7 +201,7 @@ class Failover:
         if call.permit:
             began_ms = now_ms()
             try:
-                permit = call.permit = await owner.permit_again(call, self._left_ms)
+                permit = call.permit = await self._permit_again(action)
             except GatewayError:
                 return None
             self._left_ms -= now_ms() - began_ms
@@ -214,6 +220,19 @@ class Failover:
             elif permit:
                 owner.scheduler.close(permit)
 
+    async def _permit_again(self, action: Action) -> Permit:
+        """A call that is tied to an endpoint first waits for a slot there. Raises GatewayError."""
+        call, queue, deadline_ms = self._call, self._pool.slot_queue, now_ms() + self._left_ms
+        if not (self._is_pinned and (among := self._next_choice(action))):
+            return await self._owner.permit_again(call, self._left_ms)
+        reservation = await queue.reserve(among[0], call.requests[0].flow.id, self._left_ms)
+        if not reservation:
+            raise GatewayError(Code.queue_timeout)
+        try:
+            return await self._owner.permit_again(call, max(0, deadline_ms - now_ms()))
+        finally:
+            queue.end(reservation)
+
     def _next_choice(self, action: Action) -> tuple[Endpoint, ...]:
         request, others = self._call.requests[0], self._ready() or self._untried()
         if not self._is_pinned:
@@ -229,6 +248,13 @@ class Failover:
                 now = now_ms()
                 endpoint.health.confirm(self._demand.tenant, erred_ms, now)
                 self._pool.follow_health(endpoint, now)
+
+
+def _queue_time_left_ms(call: Call) -> float:
+    members = call.permit.members if call.permit else ()
+    if deadlines := [each.deadline_ms for each in members if isinstance(each, Waiter)]:
+        return max(0, max(deadlines) - now_ms())
+    return max(each.queue_timeout_ms for each in call.requests)
 
 
 def _no_capacity() -> Result:

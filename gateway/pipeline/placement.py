@@ -41,15 +41,12 @@ def own_endpoint(request: Request, endpoints: Sequence[Endpoint]) -> Endpoint:
     return owner(endpoints, request.head.tenant.name.encode(errors="replace"))
 
 
-def on_own_endpoint(
-    request: Request, scope: str, endpoints: Sequence[Endpoint]
-) -> tuple[Flow, str]:
+def on_own_endpoint(flow: Flow, scope: str, endpoint: Endpoint) -> tuple[Flow, str]:
     """The flow and the scope in which a request that keeps state waits for its permit.
 
-    Its endpoint's pauses are all that concern it. And beyond that endpoint's slots, its tenant's
-    calls would hold those of the whole pool while they wait.
+    Its endpoint's pauses are all that concern it. The cap keeps a tenant to that endpoint's slots
+    over all replicas, each of which sees only its own calls there.
     """
-    endpoint, flow = own_endpoint(request, endpoints), request.flow
     if endpoint.max_in_flight and not has_quota(flow):
         name = keyed_digest(endpoint.hash_key, flow.tenant)
         flow = Flow(f"{flow.priority}{name}", flow.weight, max_in_flight=endpoint.max_in_flight)

@@ -16,6 +16,7 @@ from gateway.upstream.balancing import Demand
 from gateway.upstream.checks import fails_check
 from gateway.upstream.discovery import Discovery
 from gateway.upstream.endpoint import Endpoint
+from gateway.upstream.slot_queue import SlotQueue
 
 log = structlog.get_logger()
 
@@ -46,6 +47,7 @@ class Pool:
         self._waiting: dict[asyncio.Future[Endpoint], Demand] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._slack_ms = 0.0
+        self.slot_queue = SlotQueue(self.free_slots)
 
     # Its endpoints.
 
@@ -154,6 +156,7 @@ class Pool:
             self._call_at("review", min(each.health.back_at_ms for each in ejected), self._review)
         self._on_change()
         self._hand_out()
+        self.slot_queue.serve()
 
     def _call_at(self, name: str, at_ms: float, callback: Callable[[], None]) -> None:
         if timer := self._timers.get(name):
@@ -163,6 +166,13 @@ class Pool:
         self._timers[name] = self._loop.call_later(delay_s, callback)
 
     # Their calls.
+
+    def free_slots(self, endpoint: Endpoint) -> float:
+        """For calls that are tied to it. Infinite if it takes no calls, so that they move on."""
+        if not endpoint.max_in_flight or len(self.endpoints) == 1 or endpoint not in self.usable:
+            return math.inf
+        waiting = sum(demand.among == (endpoint,) for demand in self._waiting.values())
+        return endpoint.max_in_flight - endpoint.in_flight - waiting
 
     def acquire(self, demand: Demand) -> Endpoint | None:
         """None if the call has to `wait`. The caller must release the endpoint."""
@@ -182,7 +192,8 @@ class Pool:
                 self.release(future.result(), runs_model=demand.runs_model)
             raise
         finally:
-            self._waiting.pop(future, None)
+            if self._waiting.pop(future, None):
+                self.slot_queue.serve()
         return future.result() if future.done() else None
 
     def occupy(self, endpoint: Endpoint, *, runs_model: bool) -> None:
@@ -195,6 +206,8 @@ class Pool:
         endpoint.in_flight -= runs_model
         if self._waiting:
             self._hand_out()
+        if endpoint.max_in_flight:
+            self.slot_queue.serve()
         if self._leaving:
             self._close_unused()
 

@@ -323,6 +323,107 @@ async def test_calls_that_wait_for_their_own_endpoint_leave_the_others_free(
     assert {reply.status for reply in await asyncio.gather(*stored)} == {200}
 
 
+async def neighbours(replica, *servers):
+    """The server that keeps the most tenants' state, the other one, and those tenants."""
+    for tenant in "abcde":
+        await replica.send("/v1/responses", {"model": "m", "input": tenant}, tenant=tenant)
+    other, own = sorted(servers, key=lambda server: len(server.calls))
+    tenants = own.items
+    own.calls.clear(), other.calls.clear()
+    return own, other, tenants
+
+
+@pytest.mark.parametrize("quota", ["", "rpm = 60000"])
+@pytest.mark.parametrize("busy_with", ["state", "chat"])
+async def test_no_tenants_stateful_calls_hold_another_endpoints_slots(
+    launch, upstream, second, queue, quota, busy_with
+):
+    config = "".join(f"[tenants.{name}]\n{quota}\n" for name in "abcde")
+    settings = {"upstream_url": urls(upstream, second), "endpoint_max_in_flight": 1}
+    replica = await launch(config, **settings, **queue)
+    own, other, tenants = await neighbours(replica, upstream, second)
+    own.hold()
+    chats = []
+    if busy_with == "chat":
+        other.hold()
+        chats = spawn(chat_all(replica, inputs(2), tenant="web"))
+        await until(lambda: own.calls and other.calls)
+    stored = spawn(*(replica.send("/v1/responses", {}, tenant=each) for each in tenants * 2))
+    await until(lambda: own.calls and replica.waiting == len(stored) - (busy_with == "state"))
+    other.release()
+    await chat_all(replica, inputs(3), tenant="web")
+    assert len(own.calls) == 1
+    own.release()
+    assert {reply.status for reply in await asyncio.gather(*stored)} == {200}
+    await asyncio.gather(*chats)
+
+
+async def test_stateful_calls_go_by_priority_and_tenants_take_turns(launch, upstream, second):
+    config = "".join(f'[tenants.{name}]\nmax_priority = "high"\n' for name in "abcde")
+    replica = await launch(config, upstream_url=urls(upstream, second), endpoint_max_in_flight=1)
+    own, _, (a, b, c, *_) = await neighbours(replica, upstream, second)
+    own.hold()
+    sent = []
+    for tenant in (a, a, a, b, c):
+        options = {"tenant": tenant, "priority": "high" if tenant == c else "normal"}
+        sent.extend(spawn(replica.send("/v1/responses", {"input": tenant}, **options)))
+        await until(lambda: own.calls and replica.waiting == len(sent) - 1)
+    own.release()
+    await asyncio.gather(*sent)
+    assert own.items == [a, c, a, b, a]
+
+
+async def test_a_tenant_at_its_quota_leaves_its_endpoint_to_others(launch, upstream, second):
+    settings = {"upstream_url": urls(upstream, second), "endpoint_max_in_flight": 1}
+    replica = await launch("[tenants.a]", **settings)
+    _, _, (slow, another, *_) = await neighbours(replica, upstream, second)
+    await replica.rewrite(f"[tenants.{slow}]\nrpm = 1\nqueue_timeout_ms = 600000")
+    await replica.send("/v1/responses", {}, tenant=slow)
+    waiting = spawn(*(replica.send("/v1/responses", {}, tenant=slow) for _ in range(2)))
+    await until(lambda: replica.waiting == 2)
+    assert (await replica.send("/v1/responses", {}, tenant=another)).status == 200
+    late = await replica.send("/v1/responses", {}, tenant=slow, queue_timeout_ms=20)
+    assert late.json["error"]["code"] == "queue_timeout"
+    for task in waiting:
+        task.cancel()
+    await until(lambda: replica.is_idle)
+    slot_queue = replica.dispatcher.sender.pool.slot_queue
+    assert not (slot_queue._waiting or slot_queue._granted)
+
+
+async def test_state_is_not_retried_elsewhere_when_its_endpoint_has_left(launch, upstream, second):
+    def config(*servers):
+        return '[upstreams.p]\nmodels = ["m"]\nretries = 2\n' + "".join(
+            f'[[upstreams.p.endpoints]]\nurl = "{server.url}"\n' for server in servers
+        )
+
+    replica = await launch(config(upstream, second))
+    own, other, (tenant, *_) = await neighbours(replica, upstream, second)
+    own.behave = always(503)
+    own.hold()
+    [sent] = spawn(replica.send("/v1/responses", {"model": "m"}, tenant=tenant))
+    await until(lambda: own.calls)
+    await replica.rewrite(config(other))
+    own.release()
+    assert ((await sent).status, other.calls) == (503, [])
+
+
+async def test_time_in_the_queue_counts_against_later_waits(launch, upstream):
+    replica = await launch(max_in_flight=1, retries=1)
+    upstream.hold()
+    [first] = spawn(replica.chat("first"))
+    await until(lambda: upstream.calls)
+    [later] = spawn(replica.chat("later", queue_timeout_ms=20_000))
+    await until(lambda: replica.waiting)
+    # What is left of its timeout is then less than the upstream asks it to wait.
+    await asyncio.sleep(0.3)
+    upstream.behave = always(503, headers={"Retry-After-Ms": "19800"})
+    first.cancel()
+    await until(lambda: len(upstream.calls) == 2)
+    upstream.release()
+    assert ((await later).status, upstream.items) == (503, ["first", "later"])
+
+
 async def test_a_call_that_waits_for_an_endpoint_times_out_or_leaves_cleanly(
     launch, upstream, second
 ):
