@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 DNS_PREFIX = "dns+"
 # A comma may also be part of a path or a query.
+# In a path: a comma at the end, or before a further server whose scheme was left out.
+_LIST_MISTAKE = re.compile(r",(?:\Z|(?:[\w.-]+|\[[^\]]*\]):\d|[\w-]+(?:\.[\w-]+)+/)")
 _URL_SEPARATOR = re.compile(r"\s*,\s*(?=[A-Za-z][A-Za-z0-9+.-]*://)")
 
 
@@ -98,6 +100,7 @@ def _endpoint_url(text: str) -> str:
     _host(parts.hostname or "")
     _require(parts.username is None and not parts.fragment and _is_token(text))
     _require("," not in parts.netloc and len(split_urls(text)) == 1)
+    _require(not _LIST_MISTAKE.search(parts.path))
     return text
 
 

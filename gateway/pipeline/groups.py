@@ -101,6 +101,8 @@ class BatchGroups:
         self._diagnostics = diagnostics
         self._groups: dict[str, MergeableGroup] = {}
         self._routes: dict[tuple[str, ...], RouteState] = {}
+        # Like the routes, these outlast a change of the upstream's keys or endpoints.
+        self._learned: dict[str, LearnedLimits] = {}
         self._quarantine = Quarantine()
 
     def reconfigure(self, upstream: Upstream) -> None:
@@ -142,8 +144,7 @@ class BatchGroups:
                 self._upstream.name, target, tenant, batcher, batchable, now_ms
             )
         if group is None or group.version != group.learned.version:
-            learned = group.learned if group else LearnedLimits()
-            group = self._make(digest, target, request.model, batcher, batchable, learned)
+            group = self._make(digest, target, request.model, batcher, batchable, kind)
             size = len(target.path) + size_of(target.headers)
             remember(self._groups, digest.key, group, size=size)
         tuning = group.route.controller.tuning
@@ -178,15 +179,19 @@ class BatchGroups:
         model: str,
         batcher: Batcher,
         batchable: BatchInput,
-        learned: LearnedLimits,
+        kind: str,
     ) -> MergeableGroup:
+        lasting = target.without_endpoints()
+        name = (lasting.digest(kind, batchable.shared) or digest).key
+        learned = self._learned.get(name) or LearnedLimits()
+        remember(self._learned, name, learned, size=0)
         scope, wait_ms = target.scope(model), self._upstream.max_wait_ms
         composite = batcher.mode == "composite"
         max_items = min(self._upstream.max_batch_size, self._profile.max_items or 2**31)
         max_items = self._settings.composite_max_size if composite else max_items
         # How long a composite call takes depends on its prompt.
         path = target.path.partition("?")[0][-256:]
-        subject = (digest.key,) if composite else (scope, path, batchable.variant)
+        subject = (name,) if composite else (lasting.scope(model), path, batchable.variant)
         route = self._routes.get(subject)
         if route is None:
             spacing_ms = limits_of(self._upstream, self._upstream.endpoints).call_ms

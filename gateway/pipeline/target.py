@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
 import msgspec
@@ -56,6 +56,18 @@ class Target:
         hasher = self.account.copy()
         hasher.update((model or self.path.partition("?")[0]).encode(errors="replace"))
         return hasher.hexdigest()[:32]
+
+    def without_endpoints(self) -> "Target":
+        """Its hashes leave out the upstream's URLs and held keys, so a reload does not change them.
+
+        They name what this replica has learned, and must not leave it.
+        """
+        named = sorted(((name.lower(), value) for name, value in self.headers), key=itemgetter(0))
+        paying = query.keys_in(self.path), [each for each in named if may_name_payer(each[0])]
+        identity, account = (
+            hashlib.blake2b(ascii(each).encode()) for each in ((self.path, named), paying)
+        )
+        return replace(self, identity=identity, account=account)
 
 
 def make_target(

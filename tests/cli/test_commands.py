@@ -93,6 +93,15 @@ async def test_check_shows_no_secret_and_tries_each_connection(upstream, redis_s
     assert (await run("check", "--offline", **environ))[0] == 0
 
 
+async def test_check_points_out_a_missing_model_list(upstream):
+    async def not_found(call):
+        return refusal(404)
+
+    upstream.behave = not_found
+    status, out, _ = await run("check", BATCHGATE_UPSTREAM_URL=upstream.url)
+    assert (status, "path is wrong" in out) == (0, True)
+
+
 async def test_check_tests_each_endpoint(upstream, refusing, tmp_path):
     async def refuses_one_key(call):
         return refusal(401) if key_of(call) == "sk-two" else None

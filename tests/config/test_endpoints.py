@@ -82,3 +82,9 @@ def test_a_mistake_names_its_key_and_what_is_allowed(load, text, settings, told)
         load(text, **settings)
     assert all(part in str(refused.value) for part in told), refused.value
     assert "hunter2" not in str(refused.value)
+
+
+@pytest.mark.parametrize("rest", [",", ",127.0.0.1:2/v1", ",[::1]:2", ",b.example/v1"])
+def test_a_list_with_a_stray_comma_or_a_missing_scheme_is_refused(rest):
+    with pytest.raises(SettingError, match="UPSTREAM_URL"):
+        load_settings({"BATCHGATE_UPSTREAM_URL": "http://127.0.0.1:1/v1" + rest})

@@ -516,3 +516,20 @@ async def test_endpoints_are_labelled_by_server_and_never_by_key(launch, upstrea
         [row] = [row for row in rows if f'endpoint="{label}"' in row and 'upstream="p"' in row]
         assert float(row.split()[-1]) == 2
     assert "sk-" not in text
+
+
+async def test_what_was_learned_outlasts_a_new_key_and_a_new_endpoint(launch, upstream, second):
+    async def takes_two(call):
+        return refusal(413, "batch size too large") if len(call.items) > 2 else None
+
+    upstream.behave = second.behave = takes_two
+    replica = await launch(keyed_pool(upstream), KEYS, **when_full(8))
+    await embed_all(replica, inputs(8))
+    routes = replica.planner.groups.busiest_routes(9)
+    rotated = keyed_pool(upstream).replace("KEY_1", "KEY_3")
+    for config in (rotated, keyed_pool(upstream, second)):
+        await replica.rewrite(config)
+        upstream.calls.clear()
+        await embed_all(replica, inputs(8))
+        assert [len(call.items) for call in upstream.calls + second.calls] == [2] * 4
+        assert replica.planner.groups.busiest_routes(9) == routes
