@@ -66,8 +66,12 @@ async def check(
     _require(in_body, patterns)
     # With no name, a server uses the model that it has. A provider's batch names them in a file.
     is_inference = route.api.runs_model and bool(route.api.path) and not route.api.socket_events
-    is_batch = request.head.method == "POST" and path.rstrip("/").endswith("/batches")
-    if (is_inference and not any(names)) or (is_batch and not any(in_body or ())):
+    plain_path = unquote(path).rstrip("/")
+    is_batch = request.head.method == "POST" and plain_path.endswith("/batches")
+    is_inline = plain_path.endswith("/messages/batches") and any(in_body or ())
+    # Ollama would describe the model in an older field, `name`.
+    must_name = is_inference or route.api.path == "/api/show"
+    if (must_name and not any(names)) or (is_batch and not is_inline):
         raise GatewayError(Code.not_allowed, _UNNAMED)
     if request.upload and not route.api.path.startswith(_FILE_ROUTES):
         try:

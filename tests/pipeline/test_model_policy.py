@@ -112,6 +112,8 @@ EVASIONS = {
     "a doubled slash": ("/openai/deployments/fast//m/chat/completions", b"{}", {}),
     "an unknown route": ("/api/create", b'{"model": "fast", "from": "m"}', {}),
     "a message batch": ("/v1/messages/batches", b'{"requests": [{"params": %s}]}' % chat("m"), {}),
+    "a batch with a decoy": ("/v1/batches", b'{"input_file_id": "f", "model": "fast"}', {}),
+    "Ollama's older field": ("/api/show", b'{"name": "m"}', {}),
     "a batch from a file": ("/v1/batches", b'{"input_file_id": "file-1"}', {}),
 }
 
