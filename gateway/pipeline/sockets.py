@@ -12,7 +12,7 @@ from gateway.apis.model_names import renamed_in_json
 from gateway.apis.models import read_fields
 from gateway.batching.usage import read_usage
 from gateway.clock import now_ms
-from gateway.errors import NeverSent
+from gateway.errors import Code, GatewayError, NeverSent
 from gateway.pipeline.accounting import CallOutcome, cost
 from gateway.pipeline.allowed_models import check_message
 from gateway.pipeline.placement import own_endpoint
@@ -111,6 +111,12 @@ class MeteredSocket:
             check_message(message.encode(), patterns, must_name=must_name)
         if event and is_request:
             await self._admit(self._asked, message.encode(), event.event_id)
+
+    def check_binary(self) -> None:
+        """For a client's binary message, which may name a model. Raises GatewayError."""
+        if self._request.head.tenant.models:
+            message = "This tenant may use only some models, so its messages must be JSON text."
+            raise GatewayError(Code.not_allowed, message)
 
     async def from_upstream(self, message: str) -> None:
         """Raises GatewayError if it starts a response unasked, and that gets no permit."""

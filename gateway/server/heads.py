@@ -12,7 +12,7 @@ from typing import NamedTuple
 from aiohttp import web
 
 from gateway.apis.base import WEBSOCKET
-from gateway.apis.registry import PREFLIGHT, UNKNOWN, Route, find_route
+from gateway.apis.registry import PREFLIGHT, UNKNOWN, Route, find_route, is_allowed_path
 from gateway.bounded import remember
 from gateway.config.file import Config, Tenant
 from gateway.config.settings import Settings
@@ -20,7 +20,7 @@ from gateway.errors import Code, GatewayError
 from gateway.pipeline.request import BatchingOptions, RequestHead
 from gateway.pipeline.tenants import TenantPolicy, fleet_key, keyed_digest, tenant_policy
 from gateway.scheduling.model import Priority
-from gateway.server.access import Keyring, bare_key, is_allowed_path
+from gateway.server.access import Keyring, bare_key
 from gateway.upstream.headers import (
     CREDENTIAL_HEADERS,
     HOP_BY_HOP,

@@ -81,14 +81,25 @@ async def tunnel(
     metered = await pipeline.open_socket(request, protocols, max_bytes)
     upstream = metered.socket
 
+    async def refuse(error: GatewayError) -> None:
+        event = request.head.route.api.error_shape(error.code, f"batchgate: {error}")
+        event |= {"type": "error", "status": error.status, "headers": dict(error.headers[1:])}
+        await client.send_str(orjson.dumps(event).decode())
+
+    async def send_binary(message: bytes) -> None:
+        try:
+            metered.check_binary()
+        except GatewayError as error:
+            await refuse(error)
+        else:
+            await upstream.send_bytes(message)
+
     async def admit(check: Callable[[str], Awaitable[None]], message: str) -> str | None:
         """The message to pass on. If there is none, the client is told why."""
         try:
             await check(message)
         except GatewayError as error:
-            event = request.head.route.api.error_shape(error.code, f"batchgate: {error}")
-            event |= {"type": "error", "status": error.status, "headers": dict(error.headers[1:])}
-            await client.send_str(orjson.dumps(event).decode())
+            await refuse(error)
             if check == metered.from_upstream:
                 # The upstream is already at work, and only hanging up stops it.
                 raise ConnectionAbortedError from None
@@ -111,10 +122,13 @@ async def tunnel(
             _Counted(transport, own) if transport and not transport.is_closing() else None
             for transport, own in zip(transports, claims, strict=True)
         )
+        from_client, from_upstream = (
+            partial(admit, each) for each in (metered.from_client, metered.from_upstream)
+        )
         pumps = [
-            asyncio.create_task(_pump(client, upstream, partial(admit, metered.from_client), sent)),
+            asyncio.create_task(_pump(client, upstream, from_client, send_binary, sent)),
             asyncio.create_task(
-                _pump(upstream, client, partial(admit, metered.from_upstream), received)
+                _pump(upstream, client, from_upstream, client.send_bytes, received)
             ),
         ]
         try:
@@ -139,6 +153,7 @@ async def _pump(
     source: Socket,
     sink: Socket,
     admit: Callable[[str], Awaitable[str | None]],
+    send_binary: Callable[[bytes], Awaitable[None]],
     counted: _Counted | None,
 ) -> bool:
     """Returns whether it ended with a close frame."""
@@ -151,7 +166,7 @@ async def _pump(
                         await sink.send_str(text)
                     del text
                 case WSMsgType.BINARY:
-                    await sink.send_bytes(message.data)
+                    await send_binary(message.data)
                 case WSMsgType.PING:
                     await sink.ping(message.data)
                 case WSMsgType.PONG:

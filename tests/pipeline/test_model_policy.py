@@ -171,6 +171,8 @@ async def test_a_websocket_is_held_to_the_tenants_models(launch, second, config)
     async with replica.http.ws_connect(url + "fast", headers=headers) as socket:
         await socket.send_json({"type": "session.update", "session": {"model": "llama-large"}})
         assert (await socket.receive_json())["error"]["code"] == "not_allowed"
+        await socket.send_bytes(b'{"type": "response.create", "model": "llama-large"}')
+        assert (await socket.receive_json())["error"]["code"] == "not_allowed"
         await socket.send_json({"type": "response.create", "model": "fast"})
         assert await socket.receive_json() == {"type": "response.create", "model": "llama-small"}
     assert [call.http.query["model"] for call in second.calls] == ["llama-small"]

@@ -4,9 +4,8 @@ import asyncio
 
 import pytest
 
-from gateway.apis.registry import find_route
+from gateway.apis.registry import find_route, is_allowed_path
 from gateway.config.file import key_digest
-from gateway.server.access import is_allowed_path
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.waiting import spawn, until
 
