@@ -80,6 +80,10 @@ class Controller:
         """When batches go."""
         line = model.best.line
         wait_ms = min(self._max_wait_ms, max(line.fixed_ms, p.BRIEF_MS))
+        for_many_ms = min(
+            p.RETURN_TOKEN_SHARE * (model.typical_ms - line.fixed_ms),
+            p.RETURN_CALLS * line.fixed_ms,
+        )
         stall_ms = p.STALL * max(line.fixed_ms, model.typical_ms)
         stall_token_ms = p.STALL * line.token_ms
         if self._is_ramping(model):
@@ -87,7 +91,7 @@ class Controller:
             stall_ms, stall_token_ms = model.typical_ms, 0
         return Tuning(
             wait_ms,
-            return_wait_ms=min(wait_ms, 0.5 + p.RETURN_WAIT * model.typical_ms),
+            return_wait_ms=min(wait_ms, 0.5 + max(p.RETURN_WAIT * model.typical_ms, for_many_ms)),
             max_calls=int(min(model.best.workers, p.RAMP * self._peak_calls)),
             stall_ms=max(stall_ms, p.BRIEF_MS),
             stall_token_ms=stall_token_ms,

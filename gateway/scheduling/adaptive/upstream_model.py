@@ -32,14 +32,14 @@ class Hypothesis:
 class UpstreamModel:
     def __init__(self, first: Sample) -> None:
         self.typical_ms, self.typical_tokens = first.took_ms, first.tokens
-        # In order of preference, from the least. A count is added once calls could have queued
-        # for it, since until then its line would equal that of unlimited workers.
+        # Unlimited workers come last. A count is added once calls could have queued for it, since
+        # until then its line would equal theirs.
         self._hypotheses = [
             Hypothesis(math.inf, False, Line.through(first.tokens, first.took_ms)),
             Hypothesis(math.inf, True, Line.through(first.padded_tokens, first.took_ms)),
         ]
         self._untried = list(WORKER_COUNTS)
-        self.best = self._hypotheses[-1]
+        self.best = self._hypotheses[0]
 
     def observe(self, sample: Sample) -> None:
         took_ms, overlap = sample.took_ms, sample.overlap
@@ -61,4 +61,8 @@ class UpstreamModel:
             )
             each.error += gain * (miss - each.error)
         tied = min(each.error for each in self._hypotheses) + TIE
-        self.best = next(each for each in reversed(self._hypotheses) if each.error <= tied)
+        # A tie on padding changes nothing: batches that avoid it show nothing about it.
+        self.best = max(
+            (each for each in self._hypotheses if each.error <= tied),
+            key=lambda each: (each.workers, each.pads == self.best.pads),
+        )

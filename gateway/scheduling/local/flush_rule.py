@@ -102,7 +102,9 @@ class FlushRule:
                 return max(waited_ms, self._stalled_at_ms)
             # Such a batch may as well wait at the upstream, which also tests the limit.
             return PAST if self._cannot_improve(slots) else self._stalled_at_ms
-        if is_full:
+        # On a single worker, a batch that takes the whole backlog would gladly take more.
+        is_single = 1 in (tuning.max_calls, slots) and not self.in_flight
+        if is_full and (not is_single or self._cannot_improve(slots)):
             return PAST
         if self.in_flight:
             return waited_ms

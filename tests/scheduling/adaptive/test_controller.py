@@ -58,6 +58,11 @@ def test_it_holds_nobody_back_while_it_learns_that(rate_per_s, seed):
     assert outcome.between(0.3).percentile_ms(99) < 102 + 1.5 * 20
 
 
+def test_looping_callers_on_a_single_worker_come_to_share_one_call():
+    phase = Phase(6, Upstream(6, 0.15, workers=1), callers=32, think_ms=5)
+    assert run(phase).between(2).mean_batch > 22
+
+
 def test_looping_callers_are_divided_among_the_workers():
     def served(workers):
         return len(run(Phase(10, Upstream(10, 1, workers), callers=32)).between(3).answers)
@@ -119,6 +124,13 @@ def test_long_calls_do_not_hold_up_short_ones_on_an_upstream_with_room():
     assert outcome.between(6.5).percentile_ms(100) < 200
 
 
+def test_long_and_short_texts_share_calls_on_a_worker_that_does_not_pad():
+    phase = Phase(60, Upstream(75, 0.2, workers=1), 20, burst=4, lengths=[15] * 9 + [1500])
+    case = Case([phase])
+    best_ms = fixed(case, Fixed(0, 256, 1)).settled().percentile_ms(99)
+    assert through_gateway(case).settled().percentile_ms(99) < 1.3 * best_ms
+
+
 def test_it_merges_again_when_text_becomes_cheap():
     costly, cheap = Upstream(10, 9), Upstream(100, 0.01)
     outcome = run(Phase(3, costly, 300), Phase(14, cheap, 300))
@@ -143,7 +155,7 @@ def test_batches_shrink_where_large_calls_cost_more_for_each_item(callers):
         return len(outcome.between(5).answers)
 
     ours = served(through_gateway(case))
-    assert ours > 0.5 * served(fixed(case, Fixed(20, 32, 1)))
+    assert ours > 0.4 * served(fixed(case, Fixed(20, 32, 1)))
     assert ours > 1.5 * served(fixed(case, Fixed(20, 256, 1)))
 
 

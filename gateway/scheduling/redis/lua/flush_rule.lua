@@ -69,7 +69,9 @@ local function due_at(group)
     if not full then return max(waited, stalled_at(group)) end
     return cannot_improve(group) and 0 or stalled_at(group)
   end
-  if full then return 0 end
+  local is_single = (tuning[TUNING.max_calls] == 1 or limits[LIMITS.slots] == 1)
+    and group.in_flight == 0
+  if full and (not is_single or cannot_improve(group)) then return 0 end
   if group.in_flight > 0 then return waited end
   return group.expected > 0 and now < group.return_until and group.return_until or 0
 end
