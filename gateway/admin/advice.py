@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from gateway.batching.base import SHORT_TOKENS
-from gateway.pipeline.diagnostics import Diagnostics, KeyPart
+from gateway.pipeline.diagnostics import Diagnostics, KeyPart, cause_of
 
 # By kind: what keeps the requests apart, and what to change. {} is the header's or field's name.
 _DIFFERENCES = {
@@ -146,4 +146,9 @@ def explain(diagnostics: Diagnostics, now_ms: float, *, has_redis: bool) -> list
             if cause == "sparse" and any(row.get("merge_keys", 0) * 2 >= count for row in rows):
                 advice = f"The differences above may be why. Otherwise: {advice}"
             rows.append({"cause": cause, "what": what, "advice": advice, "requests": count})
+            rows[-1]["details"] = [
+                {"detail": str(detail), "requests": requests}
+                for detail, requests in Counter(diagnostics.details).most_common()
+                if cause_of(detail) == cause
+            ]
     return rows

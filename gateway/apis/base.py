@@ -10,6 +10,7 @@ from gateway.apis.error_shapes import ErrorShape, openai_error
 from gateway.apis.models import MAX_MODEL_CHARS
 from gateway.apis.usage import FieldPath, UsageFormat
 from gateway.batching.base import Batcher, Json
+from gateway.batching.details import Detail, Obstacle
 from gateway.batching.tokens import estimate_body, estimate_output
 from gateway.batching.usage import Usage
 from gateway.config.profiles import Profile
@@ -94,6 +95,12 @@ class Api:
     native: Batcher | None = None
     composite: Batcher | None = None
     socket_events: SocketEvents | None = None
+    # What a request is told when its route is what keeps it from merging.
+    detail: Detail = field(init=False)
+
+    def __post_init__(self) -> None:
+        ending = self.path.removesuffix("{rest}") or "unknown"
+        object.__setattr__(self, "detail", Detail(Obstacle.ROUTE, ending))
 
     def estimate(self, body: bytes, fields: Json | None) -> Usage:
         """The tokens of a request that no batcher has read. `fields` is the parsed body."""

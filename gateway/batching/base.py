@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import msgspec
 
+from gateway.batching.details import UNREADABLE, Unbatchable
 from gateway.batching.tokens import safely_under
 from gateway.batching.usage import Usage
 from gateway.config.profiles import Profile
@@ -56,6 +57,8 @@ class BatchInput(msgspec.Struct):
     short: bool = True
     # What the batcher wants to remember of this one caller.
     extra: Any = None
+    # The fields that IGNORE_FIELDS took out of its body, if there were any.
+    ignored: Json | None = None
 
     def estimate(self, batch_size: int) -> Usage:
         """Its part of a call that holds this many inputs."""
@@ -135,9 +138,31 @@ class Batcher(ABC):
         """False if it recognises nothing for this kind of upstream, so nothing need be parsed."""
         return True
 
-    @abstractmethod
+    def read_request(self, body: Json, profile: Profile) -> BatchInput:
+        """The input in this request, without the fields that are ignored. Raises Unbatchable."""
+        if not profile.ignored_fields:
+            return self.to_input(body, profile)
+        batch_input = self.to_input(self.without_ignored(body, profile.ignored_fields), profile)
+        ignored = {name: body[name] for name in sorted(profile.ignored_fields) if name in body}
+        batch_input.ignored = ignored or None
+        return batch_input
+
     def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
-        """The input in this request, or None if it must go alone. Leaves `body` as it is."""
+        """As `read_request`, for a caller that need not know why a request must go alone."""
+        try:
+            return self.read_request(body, profile)
+        except Unbatchable:
+            return None
+
+    def without_ignored(self, body: Json, ignored: frozenset[str]) -> Json:
+        """A new body, as `to_input` is to see it."""
+        return {name: value for name, value in body.items() if name not in ignored}
+
+    def to_input(self, body: Json, profile: Profile) -> BatchInput:
+        """Leaves `body` as it is. Raises Unbatchable, with the cause, if it must go alone."""
+        if batch_input := self.recognise(body, profile):
+            return batch_input
+        raise Unbatchable(*UNREADABLE)
 
     @abstractmethod
     def merge(

@@ -11,7 +11,8 @@ from gateway.batching.choices import (
     MergedChoices,
     choice_bytes,
 )
-from gateway.batching.items import can_share, is_text_part, output_limit
+from gateway.batching.details import Obstacle, Unbatchable
+from gateway.batching.items import is_text_part, output_limit, require_shareable
 from gateway.batching.tokens import DEFAULT_OUTPUT_TOKENS, estimate_output, estimate_tokens
 from gateway.config.profiles import Profile
 
@@ -57,18 +58,20 @@ class ChatBatch(Batcher):
     def works_on(self, profile: Profile) -> bool:
         return profile.chat_batch
 
-    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
+    def to_input(self, body: Json, profile: Profile) -> BatchInput:
         if not self.works_on(profile):
-            return None
+            raise Unbatchable(Obstacle.ROUTE, "/chat/completions")
         shared = body.copy()
         messages = shared.pop("messages", None)
-        size = _conversation_tokens(messages)
-        if size is None or not all(map(_carries_over, shared, shared.values())):
-            return None
+        for name, value in shared.items():
+            if not _carries_over(name, value):
+                raise Unbatchable(Obstacle.FIELD, name)
+        if (size := _conversation_tokens(messages)) is None:
+            raise Unbatchable(Obstacle.ITEMS, "messages")
         # Only the ordinary route takes hidden reasoning out of the logprobs as well.
-        hides_reasoning = shared.get("logprobs") and shared.get("include_reasoning") is False
-        if hides_reasoning or not can_share(shared, _SHARED_LISTS):
-            return None
+        if shared.get("logprobs") and shared.get("include_reasoning") is False:
+            raise Unbatchable(Obstacle.FIELD, "include_reasoning")
+        require_shareable(shared, _SHARED_LISTS)
         limit = output_limit(shared)
         limit = limit if limit and limit <= MAX_ANSWER_TOKENS else None
         alternatives = (shared.get("top_logprobs") or 0) if shared.get("logprobs") else None

@@ -5,7 +5,9 @@ from typing import Any
 
 from gateway.batching import raw_json
 from gateway.batching.base import BatchInput, BrokenResult, Json, SplitError
+from gateway.batching.details import Obstacle, Unbatchable
 from gateway.batching.embeddings import vector_bytes
+from gateway.batching.items import refuse_fields
 from gateway.batching.lists import ListBatcher, ListResponse
 from gateway.batching.usage import Usage, read_usage
 from gateway.config.profiles import Profile
@@ -20,11 +22,12 @@ class CohereEmbed(ListBatcher):
     field = "texts"
     shared_lists = ("embedding_types",)
 
-    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
+    def to_input(self, body: Json, profile: Profile) -> BatchInput:
+        refuse_fields(body, "images", "inputs")
         # Cohere refuses a bare string, which merging would turn into a valid item.
-        if type(body.get("texts")) is not list or body.get("images") or body.get("inputs"):
-            return None
-        return super().recognise(body, profile)
+        if type(body.get("texts")) is not list:
+            raise Unbatchable(Obstacle.ITEMS, "texts")
+        return super().to_input(body, profile)
 
     def row_bytes(self, shared: Json) -> int:
         types = shared.get("embedding_types")

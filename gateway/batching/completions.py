@@ -13,7 +13,8 @@ from gateway.batching.choices import (
     choice_bytes,
 )
 from gateway.batching.completion_stream import CompletionDemux
-from gateway.batching.items import can_share, read_items
+from gateway.batching.details import Obstacle, Unbatchable
+from gateway.batching.items import refuse_fields, require_shareable, take_items
 from gateway.batching.tokens import DEFAULT_OUTPUT_TOKENS, estimate_output
 from gateway.config.profiles import Profile
 
@@ -64,13 +65,12 @@ class Completions(Batcher):
     def works_on(self, profile: Profile) -> bool:
         return profile.prompt_lists
 
-    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
+    def to_input(self, body: Json, profile: Profile) -> BatchInput:
         if not self.works_on(profile):
-            return None
+            raise Unbatchable(Obstacle.ROUTE, "/completions")
         shared = body.copy()
-        items = read_items(shared.pop("prompt", None))
-        if items is None or not _can_merge(shared):
-            return None
+        items = take_items(shared, "prompt")
+        _require_mergeable(shared)
         stream = shared.get("stream") is True
         wants_usage = stream and _take_usage_option(shared)
         limit = _limit(shared)
@@ -142,22 +142,22 @@ class MergedPrompts(MergedChoices):
         return self._added_running and status in (400, 422) and _RUNNING.encode() in error
 
 
-def _can_merge(shared: Json) -> bool:
+def _require_mergeable(shared: Json) -> None:
     stream, options = shared.get("stream"), shared.get("stream_options")
-    if options is not None and not (
-        stream and type(options) is dict and _is_flag(options.get("include_usage"))
-    ):
-        return False
-    return (
-        _is_flag(stream)
-        and _is_count(shared.get("n"))
-        and _is_count(shared.get("best_of"))
+    best_of = shared.get("best_of")
+    is_fine = {
+        "stream": _is_flag(stream),
+        "stream_options": options is None
+        or (stream and type(options) is dict and _is_flag(options.get("include_usage"))),
+        "n": _is_count(shared.get("n")),
         # The best candidates are known only at the end, so servers do not stream them.
-        and not (stream and (shared.get("best_of") or 1) > 1)
-        and all(shared.get(name) is None for name in _ALONE_IF_SET)
-        and not any(shared.get(name) for name in _ALONE_IF_TRUE)
-        and can_share(shared, _SHARED_LISTS)
-    )
+        "best_of": _is_count(best_of) and not (stream and (best_of or 1) > 1),
+    } | {name: shared.get(name) is None for name in _ALONE_IF_SET}
+    for name, fine in is_fine.items():
+        if not fine:
+            raise Unbatchable(Obstacle.FIELD, name)
+    refuse_fields(shared, *_ALONE_IF_TRUE)
+    require_shareable(shared, _SHARED_LISTS)
 
 
 def _is_flag(value: Any) -> bool:

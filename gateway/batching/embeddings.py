@@ -8,6 +8,8 @@ from msgspec import Raw
 
 from gateway.batching import raw_json
 from gateway.batching.base import BatchInput, BrokenResult, Json, SplitError
+from gateway.batching.details import Obstacle, Unbatchable
+from gateway.batching.items import refuse_fields
 from gateway.batching.lists import TOKENS_HEADER, ListBatcher, ListResponse
 from gateway.batching.raw_json import Fields
 from gateway.config.profiles import Profile
@@ -54,11 +56,12 @@ class Embeddings(ListBatcher):
     takes_tokens = True
     counted_headers = TEI_HEADERS
 
-    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
+    def to_input(self, body: Json, profile: Profile) -> BatchInput:
         # Late chunking (Jina) embeds each item in the context of the others in its list.
-        if body.get("late_chunking") or "messages" in body:
-            return None
-        return super().recognise(body, profile)
+        refuse_fields(body, "late_chunking")
+        if "messages" in body:
+            raise Unbatchable(Obstacle.FIELD, "messages")
+        return super().to_input(body, profile)
 
     def row_bytes(self, shared: Json) -> int:
         packed = shared.get("encoding_format") == "base64"

@@ -9,6 +9,7 @@ import orjson
 
 from gateway.batching import density, raw_json
 from gateway.batching.base import Json
+from gateway.batching.details import Obstacle, Unbatchable
 from gateway.batching.tokens import estimate_tokens
 
 # The caller names its request, and the server builds the reply's id or its own records on that.
@@ -112,17 +113,43 @@ def read_items(value: Any, *, tokens: bool = True) -> Items | None:
     return None
 
 
-def can_share(shared: Json, lists: Container[str] = ()) -> bool:
-    """Whether these fields mean the same in a call that holds other callers' items too.
+def take_items(fields: Json, name: str, *, tokens: bool = True) -> Items:
+    """Removes the field that holds the items, and reads it. Raises Unbatchable."""
+    items = read_items(fields.pop(name, None), tokens=tokens)
+    if items is None:
+        raise Unbatchable(Obstacle.ITEMS, name)
+    return items
+
+
+def refuse_fields(fields: Json, *names: str) -> None:
+    """Raises Unbatchable if one of these is set to anything but a null, false or empty value."""
+    for name in names:
+        if fields.get(name):
+            raise Unbatchable(Obstacle.FIELD, name)
+
+
+def require_shareable(shared: Json, lists: Container[str] = ()) -> None:
+    """Raises Unbatchable unless these fields mean the same in a call with other callers' items.
 
     `lists` names the list fields that apply to every item. Any other may hold one value per item,
     as SGLang's `cache_salt` can.
     """
     for name, value in shared.items():
         if value and (name in _REQUEST_NAMES or (type(value) is list and name not in lists)):
-            return False
+            raise Unbatchable(Obstacle.FIELD, name)
+    require_encodable(shared)
+
+
+def require_encodable(fields: Json) -> None:
+    """Raises Unbatchable unless these fields can be written into a new body."""
+    if not _can_encode(fields):
+        name = next(name for name, value in fields.items() if not _can_encode({name: value}))
+        raise Unbatchable(Obstacle.FIELD, name)
+
+
+def _can_encode(fields: Json) -> bool:
     try:
-        orjson.dumps(shared)
+        orjson.dumps(fields)
     except TypeError:  # An integer beyond 64 bits, or very deep nesting.
         return False
     return True

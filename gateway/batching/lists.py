@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import orjson
 
 from gateway.batching.base import Batcher, BatchInput, Json, MergedCall, Part
-from gateway.batching.items import can_share, read_items
+from gateway.batching.items import refuse_fields, require_encodable, require_shareable, take_items
 from gateway.batching.usage import Usage, apportion, read_usage, share_usage
 from gateway.config.profiles import Profile
 
@@ -64,12 +64,18 @@ class ListBatcher(Batcher):
     def usage_in(self, counts: Json) -> Usage | None:
         return read_usage(counts.get("usage"))
 
-    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
+    def read_request(self, body: Json, profile: Profile) -> BatchInput:
+        batch_input = super().read_request(body, profile)
+        if batch_input.ignored:
+            # The pieces of a long list carry them.
+            require_encodable(batch_input.ignored)
+        return batch_input
+
+    def to_input(self, body: Json, profile: Profile) -> BatchInput:
         shared = body.copy()
-        items = read_items(shared.pop(self.field, None), tokens=self.takes_tokens)
-        if items is None or shared.get("stream") or not can_share(shared, self.shared_lists):
-            return None
-        values, variant, sizes = items
+        values, variant, sizes = take_items(shared, self.field, tokens=self.takes_tokens)
+        refuse_fields(shared, "stream")
+        require_shareable(shared, self.shared_lists)
         return BatchInput(
             values, shared, variant, sizes, sum(sizes), self.row_bytes(shared) * len(values)
         )

@@ -84,10 +84,11 @@ class Upstream:
     keep_warm_s: float | None = None
     keep_warm_model: str | None = None
     keep_warm_route: str = "chat"
+    ignored_fields: frozenset[str] = frozenset()
 
     @property
     def profile(self) -> Profile:
-        return self.endpoints[0].profile(self.kind)
+        return replace(self.endpoints[0].profile(self.kind), ignored_fields=self.ignored_fields)
 
     @property
     def is_pool(self) -> bool:
@@ -171,6 +172,7 @@ def _default_upstream(settings: Settings) -> Upstream:
     endpoints = tuple(EndpointConfig(url, api_key=key, max_in_flight=limit) for url in urls)
     if conflict := conflict_among(endpoints, settings.upstream_kind, f"{PREFIX}UPSTREAM_KIND"):
         raise SettingError(f"{PREFIX}UPSTREAM_URL {conflict}")
+    fields["ignored_fields"] = settings.ignore_fields or frozenset()
     return Upstream(DEFAULT, endpoints, ",".join(sorted(url.rstrip("/") for url in urls)), **fields)
 
 
@@ -256,6 +258,7 @@ class _File:
         tables = tables or [{"url": each} for each in values.split_urls(url)]
         endpoints = self._endpoints(where, tables, shared)
         identity = url if url and len(endpoints) == 1 else f"a pool beside {default.identity}"
+        fields["ignored_fields"] = default.ignored_fields
         upstream = _checked(Upstream(name, endpoints, identity, **fields), f"{where}.kind")
         if not _leaves_a_slot(upstream):
             raise Mistake(

@@ -38,6 +38,8 @@ class Profile:
     server_statuses: tuple[int, ...] = ()
     # Its request limit header may be for a shorter time than a minute, with nothing to show it.
     unknown_request_period: bool = False
+    # From IGNORE_FIELDS, not from the kind: body fields that a merged call leaves out.
+    ignored_fields: frozenset[str] = frozenset()
 
 
 PROFILES = {

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gateway.config import values
+from gateway.config.ignorable import FIELD_NAMES
 from gateway.config.profiles import PROFILES
 from gateway.config.redis_url import ALLOWED_FORMS, RedisAddress, parse_redis_url
 from gateway.config.values import Address, Kind, number, one_of, whole
@@ -155,6 +156,12 @@ class Settings:
     ignore_headers: tuple[str, ...] | None = _setting(
         values.NAMES, None, "More per-request headers that should not keep requests apart."
     )
+    ignore_fields: frozenset[str] | None = _setting(
+        FIELD_NAMES,
+        None,
+        "Body fields, such as user, seed or store, that should not keep requests apart. "
+        "A merged call leaves them out.",
+    )
     config: str | None = _setting(
         values.TEXT, None, "Path of the TOML file of tenants and upstreams."
     )
@@ -240,6 +247,8 @@ def _require_certificates(settings: Settings, environ: Mapping[str, str]) -> Non
 def _parse(setting: Definition, text: str) -> Any:
     try:
         return setting.kind.parse(text)
+    except values.Refused as error:
+        raise SettingError(f"{setting.variable} is not allowed: {error}") from None
     except ValueError:
         # A URL can carry a key in its login or its query.
         hidden = setting.secret or (

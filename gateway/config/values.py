@@ -14,6 +14,10 @@ _LIST_MISTAKE = re.compile(r",(?:\Z|(?:[\w.-]+|\[[^\]]*\]):\d|[\w-]+(?:\.[\w-]+)
 _URL_SEPARATOR = re.compile(r"\s*,\s*(?=[A-Za-z][A-Za-z0-9+.-]*://)")
 
 
+class Refused(ValueError):
+    """Its message says what is wrong with a value, better than what its kind allows would."""
+
+
 class Kind(NamedTuple):
     allowed: str
     # Raises ValueError.

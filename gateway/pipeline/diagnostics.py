@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from gateway.batching.base import Batcher, BatchInput
-from gateway.pipeline.request import RequestHead
+from gateway.batching.details import COMPOSITE_OFF, Detail, Obstacle
 from gateway.pipeline.response import Reason
 from gateway.pipeline.target import Target
 from gateway.telemetry.series import shown
@@ -23,6 +23,7 @@ _MAX_PARTS = 128
 # Requests that differ in more than this are simply different requests.
 _MAX_DIFFERENCES = 3
 _MAX_FINDINGS = 32
+_MAX_DETAILS = 64
 
 
 class KeyPart(NamedTuple):
@@ -69,11 +70,20 @@ def _differences(one: dict[KeyPart, int], other: dict[KeyPart, int]) -> set[KeyP
     return parts - {_SHAPE} if any(part.kind == "field" for part in parts) else parts
 
 
+def cause_of(detail: Detail) -> str:
+    """The key of `Diagnostics.alone` under which this detail is counted."""
+    if detail == COMPOSITE_OFF:
+        return "composite_off"
+    return "route" if detail.obstacle is Obstacle.ROUTE else "body"
+
+
 class Diagnostics:
     def __init__(self) -> None:
         # The one seen longest ago comes first.
         self.findings: dict[KeyPart, Finding] = {}
         self.alone: Counter[str] = Counter()
+        # Requests by detail. The one seen longest ago comes first.
+        self.details: dict[Detail, int] = {}
         self._recent: dict[str, deque[dict[KeyPart, int]]] = {}
         self._next_ms, self._skipped = float("-inf"), 0
 
@@ -110,11 +120,10 @@ class Diagnostics:
         if len(self.findings) > _MAX_FINDINGS:
             del self.findings[next(iter(self.findings))]
 
-    def went_alone(self, reason: Reason, head: RequestHead) -> None:
-        cause, api = str(reason), head.route.api
-        if reason is Reason.UNBATCHABLE:
-            if api.composite and head.batching.composite == "off":
-                cause = "composite_off"
-            else:
-                cause = "body" if api.native or api.composite else "route"
-        self.alone[cause] += 1
+    def went_alone(self, reason: Reason, detail: Detail | None) -> None:
+        self.alone[cause_of(detail) if detail else str(reason)] += 1
+        if detail:
+            self.details[detail] = self.details.pop(detail, 0) + 1
+            if len(self.details) > _MAX_DETAILS:
+                # Callers choose the names, so the common ones must outlast a flood of others.
+                del self.details[min(self.details, key=self.details.__getitem__)]

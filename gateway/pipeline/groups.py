@@ -99,6 +99,7 @@ class BatchGroups:
     def __init__(self, upstream: Upstream, settings: Settings, diagnostics: Diagnostics) -> None:
         self._upstream, self._settings, self._profile = upstream, settings, upstream.profile
         self._diagnostics = diagnostics
+        self._ignored = "".join(f"\n{name}" for name in sorted(upstream.ignored_fields))
         self._groups: dict[str, MergeableGroup] = {}
         self._routes: dict[tuple[str, ...], RouteState] = {}
         # Like the routes, these outlast a change of the upstream's keys or endpoints.
@@ -125,16 +126,14 @@ class BatchGroups:
         batchable: BatchInput,
         now_ms: float,
     ) -> MergeableGroup | None:
-        """None if a merged call could not carry the request faithfully."""
-        if batcher.lone_headers and any(
-            n.lower() in batcher.lone_headers for n, _ in target.headers
-        ):
-            return None
+        """None if its fields would not survive being encoded again."""
         is_private = request.head.tenant.isolate or batcher.mode == "composite"
         tenant = request.flow.tenant if is_private else ""
         kind = (
             f"{batcher.name} {batchable.variant} {batchable.stream:d}{batchable.short:d} {tenant}"
         )
+        # A leader reads its members' bodies again, so it must ignore the same fields as they did.
+        kind += self._ignored
         digest = target.digest(kind, batchable.shared)
         if digest is None:
             return None

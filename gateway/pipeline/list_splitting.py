@@ -85,6 +85,11 @@ class ListRequest:
     ) -> Response | None:
         """Sends only the items that are not cached. None if the two parts cannot be joined."""
         secret, items = self._group.secret, batchable.items
+        if batchable.ignored:
+            # The batch key leaves these fields out, but a cache key keeps them.
+            if not (digest := self._group.target.digest(secret.hex(), batchable.ignored)):
+                return None
+            secret = digest.secret
         names = [entry_name(secret, request.flow.tenant, item) for item in items]
         hits = await cache.get(secret, names, batchable.sizes)
         missing = [at for at, hit in enumerate(hits) if hit is None]
@@ -121,7 +126,8 @@ class ListRequest:
         piece = replace(
             batchable, items=items, sizes=sizes, tokens=sum(sizes), reply_bytes=reply_bytes
         )
-        return request.with_body(self._batcher.body_for(batchable.shared, items)), piece
+        fields = batchable.shared | (batchable.ignored or {})
+        return request.with_body(self._batcher.body_for(fields, items)), piece
 
     def _rebuilt(self, response: Response, listed: ListResponse, rows: Sequence[Any]) -> Response:
         response.body = self._batcher.write(listed.head, rows, listed.counts)

@@ -7,9 +7,19 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
+from gateway.apis.base import Api
 from gateway.batching import cacheable
 from gateway.batching.base import Batcher, BatchInput, Json
 from gateway.batching.composite.policy import CompositePolicy, MergeDecision, prompt_key
+from gateway.batching.details import (
+    COMPOSITE_OFF,
+    NOT_JSON,
+    TOO_LARGE,
+    UNREADABLE,
+    Detail,
+    Obstacle,
+    Unbatchable,
+)
 from gateway.batching.lists import ListBatcher
 from gateway.clock import now_ms
 from gateway.config.file import Upstream
@@ -34,6 +44,12 @@ log = structlog.get_logger()
 
 # A larger response waits for its session's order unread, which only a call of its own allows.
 _MAX_ORDERED_BYTES = 2**21
+_DETAIL = "x-batchgate-detail"
+_ORDERED = Detail(Obstacle.HEADER, "x-batchgate-session")
+
+
+def _without_batcher(api: Api) -> Detail:
+    return COMPOSITE_OFF if api.composite else api.detail
 
 
 class Planner:
@@ -85,27 +101,23 @@ class Planner:
             self.targets.saw_high(now_ms())
         if request.head.batching.direct:
             return self.pass_through(request, target, Reason.ASKED)
-        if fields is None or not (api.native or api.composite):
-            return self.pass_through(request, target, Reason.UNBATCHABLE)
+        if not (api.native or api.composite):
+            return self._alone(request, target, api.detail)
+        if fields is None:
+            return self._alone(request, target, NOT_JSON)
         if not request.unparsed:
             return self._cache_or_merge(request, target, fields)
-        if self._is_worth_parsing(request):
-            return self._parse_first(request, target)
-        return self.pass_through(request, target, Reason.UNBATCHABLE)
-
-    def _is_worth_parsing(self, request: Request) -> bool:
-        api = request.head.route.api
         if isinstance(api.native, ListBatcher):
             # It would have been parsed already, if it could be.
-            return False
-        if api.native and (self.cache or api.native.works_on(self.profile)):
-            return True
-        return bool(api.composite and (self.cache or request.head.batching.composite != "off"))
+            return self._alone(request, target, TOO_LARGE)
+        if self.cache or self._batchers(request, api):
+            return self._parse_first(request, target)
+        return self._alone(request, target, _without_batcher(api))
 
     async def _parse_first(self, request: Request, target: Target) -> Response:
         if await parse_whole(request) and request.fields:
             return await self._cache_or_merge(request, target, request.fields)
-        return await self.pass_through(request, target, Reason.UNBATCHABLE)
+        return await self._alone(request, target, TOO_LARGE)
 
     def _cache_or_merge(
         self, request: Request, target: Target, fields: Json
@@ -119,7 +131,12 @@ class Planner:
             return self._answer_with(self.cache, request, target, fields)
         return self._merge(request, target, fields)
 
-    async def pass_through(self, request: Request, target: Target, reason: Reason) -> Response:
+    def _alone(self, request: Request, target: Target, detail: Detail) -> Awaitable[Response]:
+        return self.pass_through(request, target, Reason.UNBATCHABLE, detail)
+
+    async def pass_through(
+        self, request: Request, target: Target, reason: Reason, detail: Detail | None = None
+    ) -> Response:
         """A call of one, in the caller's own task. Raises GatewayError."""
         dispatcher, permit, result = self.dispatcher, None, None
         began_ms = sent_ms = now_ms()
@@ -148,6 +165,11 @@ class Planner:
             raise response.error
         response.mode, response.reason, response.batch_id = Mode.DIRECT, reason, batch_id
         response.queue_ms, response.call_ms = sent_ms - began_ms, now_ms() - sent_ms
+        if detail:
+            # The upstream may be another gateway, with a detail of its own.
+            others = [each for each in response.headers if each[0].lower() != _DETAIL]
+            response.headers = [*others, ("X-Batchgate-Detail", str(detail))]
+            response.detail = detail
         return response
 
     async def _answer_with(
@@ -166,26 +188,41 @@ class Planner:
             cache.put(digest.secret, names, [entry])
         return response
 
-    def _recognise(self, request: Request, fields: Json) -> tuple[Batcher, BatchInput] | None:
-        api, options = request.head.route.api, request.head.batching
-        wanted = options.composite
-        composite = api.composite if wanted != "off" else None
+    def _batchers(self, request: Request, api: Api) -> list[Batcher]:
+        """Those that may take this request, the preferred one first."""
+        wanted = request.head.batching.composite
+        native = [api.native] if api.native and api.native.works_on(self.profile) else []
+        if wanted == "off" or not api.composite:
+            return native
         # A native batch gives the same answers as direct calls, so `auto` prefers it.
-        batchers = (composite, api.native) if wanted == "always" else (api.native, composite)
-        try:
-            for batcher in batchers:
-                if batcher and (batchable := batcher.recognise(fields, self.profile)):
-                    is_forced = batcher is composite and wanted == "always"
-                    batchable.short |= is_forced or options.merge_long_answers
-                    return batcher, batchable
-        except Exception:
-            log.exception("recognition_failed")
-        return None
+        return [api.composite, *native] if wanted == "always" else [*native, api.composite]
+
+    def _recognise(
+        self, request: Request, target: Target, fields: Json
+    ) -> tuple[Batcher, BatchInput] | Detail:
+        """If no batcher takes it, the detail is that of the one that is preferred."""
+        options, detail = request.head.batching, None
+        for batcher in self._batchers(request, target.api):
+            try:
+                batchable = batcher.read_request(fields, self.profile)
+                for name, _ in target.headers if batcher.lone_headers else ():
+                    if name.lower() in batcher.lone_headers:
+                        raise Unbatchable(Obstacle.HEADER, name.lower())
+            except Unbatchable as refusal:
+                detail = detail or refusal.detail
+                continue
+            except Exception:
+                log.exception("recognition_failed")
+                return UNREADABLE
+            is_forced = batcher.mode == "composite" and options.composite == "always"
+            batchable.short |= is_forced or options.merge_long_answers
+            return batcher, batchable
+        return detail or _without_batcher(target.api)
 
     def _merge(self, request: Request, target: Target, fields: Json) -> Awaitable[Response]:
-        found = self._recognise(request, fields)
-        if found is None:
-            return self.pass_through(request, target, Reason.UNBATCHABLE)
+        found = self._recognise(request, target, fields)
+        if isinstance(found, Detail):
+            return self._alone(request, target, found)
         if found[0].mode == "composite" and request.head.batching.composite == "auto":
             return self._merge_if_it_pays(request, target, *found)
         return self._queue(request, target, *found)
@@ -196,7 +233,7 @@ class Planner:
         now, targets, tenant = now_ms(), self.targets, request.head.tenant
         group = self.groups.find(request, target, batcher, batchable, now)
         if group is None:
-            return self.pass_through(request, target, Reason.UNBATCHABLE)
+            return self._alone(request, target, UNREADABLE)
         may_cut = False
         # How long a stream or a long answer takes cannot be told from its request.
         has_targets = targets.slots or tenant.latency_ms or now <= group.route.due_ms
@@ -208,7 +245,7 @@ class Planner:
             listed = ListRequest(self.dispatcher, targets, group, batcher)
             return listed.answer(request, batchable, self.cache)
         if request.ordered and batchable.reply_bytes > _MAX_ORDERED_BYTES and not batchable.stream:
-            return self.pass_through(request, target, Reason.UNBATCHABLE)
+            return self._alone(request, target, _ORDERED)
         return self.dispatcher.batch(request, group, batchable)
 
     async def _merge_if_it_pays(

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import msgspec
 
+from gateway.batching.details import Detail
 from gateway.batching.usage import Usage
 from gateway.errors import Code, GatewayError
 from gateway.upstream.encodings import decode_body
@@ -79,6 +80,8 @@ class Response(msgspec.Struct):
     usage: Usage | None = None
     # It failed alone while others of its batch succeeded, so it is what failed the merged call.
     failed_batch: bool = False
+    # Why it could not merge, if its reason is `unbatchable`.
+    detail: Detail | None = None
 
     @classmethod
     def of(cls, error: GatewayError) -> "Response":

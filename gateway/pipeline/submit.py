@@ -76,7 +76,7 @@ class Pipeline:
         if planner.upstream.fallback and _is_unavailable(request, response):
             response = await self._fall_back(planner.upstream, request, names, response)
         if response.mode is Mode.DIRECT and response.reason:
-            self.diagnostics.went_alone(response.reason, request.head)
+            self.diagnostics.went_alone(response.reason, response.detail)
         return response
 
     async def open_socket(

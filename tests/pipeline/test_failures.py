@@ -150,10 +150,10 @@ async def test_vllm_without_its_batch_route_is_soon_left_alone(launch, upstream)
 
 
 class Faulty(Embeddings):
-    def recognise(self, body, profile):
+    def to_input(self, body, profile):
         if body["input"] == "unreadable":
             raise RuntimeError
-        return super().recognise(body, profile)
+        return super().to_input(body, profile)
 
     def merge(self, jobs, tenants, profile, *, minimal=False):
         if ["unmergeable"] in [job.items for job in jobs]:
