@@ -1,7 +1,7 @@
 # Each target sets up the virtual environment it needs. Pass options as ARGS="...".
 PYTHON ?= python3
 
-.PHONY: test lint demo bench chaos fairness fuzz test-real test-deploy test-browser
+.PHONY: test lint demo bench chaos fairness fuzz test-postgres test-real test-deploy test-browser
 
 test: .venv/installed
 	.venv/bin/python -m pytest $(ARGS)
@@ -20,6 +20,9 @@ bench chaos fairness: .venv-bench/installed
 
 fuzz: .venv-fuzz/installed
 	.venv-fuzz/bin/python -m tests.fuzz $(ARGS)
+
+test-postgres: .venv/installed
+	.venv/bin/python -m pytest -m postgres tests/jobs $(ARGS)
 
 test-real: .venv/installed
 	.venv/bin/python -m tests.real $(ARGS)

@@ -11,8 +11,10 @@ class Code(Enum):
     invalid_body = (400, "invalid_request_error", "The request body could not be read.")
     invalid_api_key = (401, "authentication_error", "This gateway needs a valid tenant key.")
     not_allowed = (403, "permission_error", "")
+    not_found = (404, "not_found_error", "")
     body_too_large = (413, "request_too_large", "")
     queue_full = (429, "rate_limit_error", "Too many requests are waiting in the gateway.")
+    store_full = (429, "rate_limit_error", "The job store has no room for new work.")
     internal_error = (500, "api_error", "The gateway failed while handling this request.")
     upstream_error = (502, "api_error", "The upstream failed a call that this request shared.")
     upstream_unreachable = (
@@ -25,6 +27,8 @@ class Code(Enum):
         "overloaded_error",
         "The upstream had no capacity before the queue timeout.",
     )
+    store_unavailable = (503, "overloaded_error", "The job store cannot be reached.")
+    draining = (503, "overloaded_error", "This replica is shutting down. Send the request again.")
     upstream_timeout = (
         504,
         "timeout_error",
@@ -33,6 +37,9 @@ class Code(Enum):
 
     def __init__(self, status: int, kind: str, message: str) -> None:
         self.status, self.kind, self.message = status, kind, message
+
+
+_PASSING = (Code.queue_full, Code.queue_timeout, Code.store_unavailable, Code.draining)
 
 
 class GatewayError(Exception):
@@ -54,7 +61,7 @@ class GatewayError(Exception):
         headers = [("Content-Type", "application/json")]
         if self.retry_headers:
             return [*headers, *self.retry_headers]
-        if self.code in (Code.queue_full, Code.queue_timeout):
+        if self.code in _PASSING:
             return [*headers, ("Retry-After", "1")]
         if self.status < 500 and self.status != 429:
             return [*headers, ("X-Should-Retry", "false")]

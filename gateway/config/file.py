@@ -33,9 +33,10 @@ DEFAULT = "default"
 _SETTINGS = {
     **{key: f"upstream_{key}" for key in ("url", "kind", "rpm", "tpm")},
     **{key: key for key in ("max_in_flight", "endpoint_max_in_flight", "reserved_high", "retries")},
-    **{key: key for key in ("max_batch_size", "max_batch_tokens", "max_wait_ms")},
+    **{key: key for key in ("max_batch_size", "max_batch_tokens", "max_wait_ms", "batch_api")},
     "api_key_env": "upstream_api_key",
 }
+_BATCH_API_OF_KIND = {"openai": "openai", "azure": "openai", "anthropic": "anthropic"}
 _INHERITED = ("max_batch_size", "max_wait_ms", "retries")
 
 
@@ -56,6 +57,7 @@ class Tenant:
     latency_ms: float | None = None
     isolate: bool = False
     composite: str | None = None
+    defer: str | None = None
     upstreams: tuple[str, ...] | None = None
     models: tuple[str, ...] | None = None
 
@@ -80,6 +82,7 @@ class Upstream:
     max_batch_size: int = 256
     max_batch_tokens: int | None = None
     max_wait_ms: float = 20
+    batch_api: str = "auto"
     fallback: str | None = None
     keep_warm_s: float | None = None
     keep_warm_model: str | None = None
@@ -89,6 +92,13 @@ class Upstream:
     @property
     def profile(self) -> Profile:
         return replace(self.endpoints[0].profile(self.kind), ignored_fields=self.ignored_fields)
+
+    @property
+    def resolved_batch_api(self) -> str:
+        """One of "openai", "anthropic" and "off"."""
+        if self.batch_api != "auto":
+            return self.batch_api
+        return _BATCH_API_OF_KIND.get(self.profile.kind, "off")
 
     @property
     def is_pool(self) -> bool:
@@ -162,7 +172,21 @@ def load_config(settings: Settings, environ: Mapping[str, str], text: str | None
             f"{PREFIX}LISTEN={settings.listen} would let anyone who reaches it spend the upstream "
             f"key: give tenants keys, listen on loopback, or set {PREFIX}ALLOW_ANONYMOUS=true"
         )
+    if settings.job_store:
+        _require_keys_for_jobs(config)
     return config
+
+
+def _require_keys_for_jobs(config: Config) -> None:
+    for name, upstream in config.upstreams.items():
+        if upstream.resolved_batch_api != "off" and not upstream.holds_key:
+            key, api = f"{PREFIX}UPSTREAM_API_KEY", f"{PREFIX}BATCH_API"
+            if name != DEFAULT:
+                key, api = f"upstreams.{name}.api_key_env, its own {key},", "its batch_api"
+            raise SettingError(
+                f"{PREFIX}JOB_STORE never holds a caller's key, so jobs can use a provider's Batch "
+                f"API only with a key that the gateway holds: set {key} or set {api} to off"
+            )
 
 
 def _default_upstream(settings: Settings) -> Upstream:

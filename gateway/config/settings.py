@@ -20,6 +20,8 @@ MB = 2**20
 
 UPSTREAM_KINDS = one_of("auto", *PROFILES)
 COMPOSITE_MODES = one_of("off", "request", "auto", "always")
+BATCH_APIS = one_of("auto", "openai", "anthropic", "off")
+DEFER_MODES = one_of("off", "request", "low", "all")
 BATCH_SIZES = whole(1, 4096)
 WAITS_MS = number(0, 600_000)
 RETRY_COUNTS = whole(0, 100)
@@ -161,6 +163,34 @@ class Settings:
         None,
         "Body fields, such as user, seed or store, that should not keep requests apart. "
         "A merged call leaves them out.",
+    )
+    job_store: str | None = _setting(
+        values.STORE_LOCATION,
+        None,
+        "Where batches and deferred requests are kept: SQLite for one machine, or PostgreSQL. "
+        "Unset: no jobs.",
+        secret=True,
+    )
+    job_store_mb: float = _setting(
+        number(0.001), "10240", "The size at which it refuses new work. One tenant may take half."
+    )
+    batch_api: str = _setting(
+        BATCH_APIS,
+        "auto",
+        "The upstream's own Batch API, which jobs then use. auto goes by its kind. "
+        "off: jobs use the gateway's queue.",
+    )
+    defer: str = _setting(
+        DEFER_MODES,
+        "request",
+        "Which ordinary requests are run as jobs: none, those whose header asks, "
+        "also those of low priority, or all.",
+    )
+    defer_wait_s: float = _setting(
+        number(0, 86_400), "10", "How long deferred requests gather for a provider's batch."
+    )
+    defer_deadline_s: float = _setting(
+        number(0.001), "86400", "After this long, a deferred request is sent as an ordinary call."
     )
     config: str | None = _setting(
         values.TEXT, None, "Path of the TOML file of tenants and upstreams."

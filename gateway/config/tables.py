@@ -6,8 +6,10 @@ from typing import Any
 
 from gateway.config import values
 from gateway.config.settings import (
+    BATCH_APIS,
     BATCH_SIZES,
     COMPOSITE_MODES,
+    DEFER_MODES,
     QUEUE_TIMEOUTS_MS,
     RETRY_COUNTS,
     UPSTREAM_KINDS,
@@ -60,6 +62,7 @@ TENANT_KEYS: Keys = {
     "latency_ms": (number(1), float),
     "isolate": (values.BOOLEAN, bool),
     "composite": (COMPOSITE_MODES, str),
+    "defer": (DEFER_MODES, str),
     "upstreams": (_NAME, tuple),
     "models": (_NAME, tuple),
 }
@@ -77,6 +80,7 @@ UPSTREAM_KEYS: Keys = {
     "max_batch_size": (BATCH_SIZES, int),
     "max_batch_tokens": (whole(1), int),
     "max_wait_ms": (WAITS_MS, float),
+    "batch_api": (BATCH_APIS, str),
     "fallback": (_NAME, str),
     "keep_warm_s": (number(0.1), float),
     "keep_warm_model": (_NAME, str),

@@ -135,7 +135,17 @@ def _paths(text: str) -> tuple[str, ...]:
     return paths
 
 
+def is_postgres_url(text: str) -> bool:
+    return text.startswith(("postgresql://", "postgres://"))
+
+
+def _store_location(text: str) -> str:
+    _require(is_postgres_url(text) or "://" not in text)
+    return text
+
+
 TEXT = Kind("any text", str)
+STORE_LOCATION = Kind("a file's path, or a postgresql:// URL", _store_location)
 BOOLEAN = Kind("true or false", _boolean)
 ADDRESS = Kind("host:port, such as 127.0.0.1:8790", _address)
 ENDPOINT_URL = Kind(

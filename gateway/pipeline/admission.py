@@ -39,13 +39,16 @@ class AdmissionControl:
 
     def admit(self, tenant: TenantPolicy) -> None:
         """Raises GatewayError if this tenant may not queue another request."""
-        if sum(self.depth.get(tenant.name, ())) >= tenant.max_queued:
+        if sum(self.depth.get(tenant.name, ())) >= tenant.max_queued and not tenant.job_id:
             raise GatewayError(Code.queue_full)
 
     def enter(self, tenant: TenantPolicy) -> None:
-        self.depth.setdefault(tenant.name, [0, 0, 0])[tenant.priority] += 1
+        if not tenant.job_id:
+            self.depth.setdefault(tenant.name, [0, 0, 0])[tenant.priority] += 1
 
     def leave(self, tenant: TenantPolicy) -> None:
+        if tenant.job_id:
+            return
         waiting = self.depth[tenant.name]
         waiting[tenant.priority] -= 1
         if not any(waiting):

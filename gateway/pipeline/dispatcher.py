@@ -7,7 +7,7 @@ response to its waiter, here or at another replica.
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from copy import copy
 from typing import Any, cast
 
@@ -251,6 +251,12 @@ class Dispatcher:
                 runner.leave_if(lambda entry: entry is waiter)
             raise
 
+    def recall(self, job_ids: Container[int]) -> None:
+        """These jobs' lines time out now if they are still queued. Calls under way go on."""
+        for waiter in self._deadlines.waiters():
+            if isinstance(waiter, RequestWaiter) and waiter.request.head.tenant.job_id in job_ids:
+                self.scheduler.expire(waiter)
+
     def _enqueue(self, waiter: Waiter) -> None:
         waiter.state = State.QUEUED
         if isinstance(waiter, RequestWaiter):
@@ -367,8 +373,10 @@ class Dispatcher:
     def expired(self, entry: Entry, quota_wait: QuotaWait | None) -> None:
         waiter = self._dequeue(entry)
         error, paused_until_ms = self._rate_limits.get(waiter.group.rules.scope, (None, 0))
+        if isinstance(waiter, RequestWaiter) and waiter.request.head.tenant.job_id:
+            response = Response.of(GatewayError(Code.queue_timeout))
         # Any other cap is that of its tenant's own endpoint.
-        if quota_wait and isinstance(waiter, RequestWaiter) and has_quota(waiter.request.flow):
+        elif quota_wait and isinstance(waiter, RequestWaiter) and has_quota(waiter.request.flow):
             self.recorder.over_quota(
                 self.upstream.name, waiter.request.head.tenant.name, quota_wait.quota
             )

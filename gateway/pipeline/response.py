@@ -23,6 +23,7 @@ class Mode(StrEnum):
     NATIVE = auto()
     COMPOSITE = auto()
     CACHE = auto()
+    DEFERRED = auto()
     # These two are only labels: a WebSocket, and a request that got no answer from a call.
     TUNNEL = auto()
     NONE = auto()
@@ -47,6 +48,7 @@ class Reason(StrEnum):
     FALLBACK = auto()
     CUT = auto()
     CACHED = auto()
+    DEFERRED = auto()
     # A keep-warm probe, which has no caller.
     WARM = auto()
 

@@ -1,7 +1,7 @@
 """The pipeline's one way in: `submit` takes a request and returns its response."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Container, Coroutine, Sequence
 from functools import partial
 
 from gateway.batching.base import parse_body
@@ -78,6 +78,18 @@ class Pipeline:
         if response.mode is Mode.DIRECT and response.reason:
             self.diagnostics.went_alone(response.reason, response.detail)
         return response
+
+    async def route(self, request: Request) -> Upstream:
+        """Where `submit` would send it, under the model's name there. Raises GatewayError."""
+        await parse(request, needs_model=True)
+        _, planner = await self._route_by_names(request)
+        self._target(request, planner)
+        return planner.upstream
+
+    def recall(self, job_ids: Container[int]) -> None:
+        """Ends the wait of these jobs' queued lines, with `queue_timeout`."""
+        for planner in self._all_planners():
+            planner.dispatcher.recall(job_ids)
 
     async def open_socket(
         self, request: Request, protocols: Sequence[str], max_bytes: int

@@ -24,6 +24,9 @@ class TenantPolicy:
     latency_ms: float = 0
     # Patterns of the models that it may use; None for all.
     models: tuple[str, ...] | None = None
+    # The job whose lines these are; 0 for live requests. A job bounds its own read-ahead, so its
+    # lines count neither against the tenant's queue nor as timeouts.
+    job_id: int = 0
 
 
 def has_quota(flow: Flow) -> bool:

@@ -70,6 +70,9 @@ class Deadlines:
         self._buckets: dict[int, tuple[dict[Waiter, None], asyncio.TimerHandle]] = {}
         self._newest = 0
 
+    def waiters(self) -> list[Waiter]:
+        return [waiter for bucket, _ in self._buckets.values() for waiter in bucket]
+
     def add(self, waiter: Waiter) -> None:
         bucket = int(waiter.deadline_ms // _BUCKET_MS)
         if bucket not in self._buckets:

@@ -51,6 +51,7 @@ class Metrics:
         self._define_calls()
         self._define_states()
         self._define_controller()
+        self._define_jobs()
         self._define_process()
         self._define_gen_ai()
         # A counter that first appears at 1 hides that first step from rate().
@@ -183,6 +184,18 @@ class Metrics:
             estimate("max_calls", "The calls in flight at which requests are held."),
             estimate("steps_aside", "1 while merging would slow typical requests."),
         )
+
+    def _define_jobs(self) -> None:
+        self.job_lines = counter(
+            "batchgate.job.lines",
+            "Lines of batches, and deferred requests, that have ended.",
+            *(self.tenant, Label("via"), Label("result")),
+        )
+        self.job_lines_waiting = gauge(
+            "batchgate.job.lines.waiting", "Lines in the job store that have no result yet."
+        )
+        self.job_store_up = gauge("batchgate.job.store.up", "1 while the job store answers.")
+        self.job_store_held = gauge("batchgate.job.store.held", "Bytes in the store.", unit="By")
 
     def _define_process(self) -> None:
         port = Label("port")

@@ -1,0 +1,1 @@
+"""Durable work: batches and deferred requests, their store, and the two ways that lines go out."""
