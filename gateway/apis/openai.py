@@ -9,6 +9,7 @@ from gateway.batching.base import Json
 from gateway.batching.chat_batch import ChatBatch
 from gateway.batching.completions import Completions
 from gateway.batching.composite.chat import Chat
+from gateway.batching.composite.responses import Responses
 from gateway.batching.embeddings import Embeddings
 from gateway.batching.moderations import Moderations
 
@@ -23,6 +24,10 @@ _CHOICES_USAGE = UsageFormat(
 def _chat_example(text: str, system: str | None) -> Json:
     first = [{"role": "system", "content": system}] if system else []
     return {"messages": [*first, {"role": "user", "content": text}]}
+
+
+def _responses_example(text: str, system: str | None) -> Json:
+    return {"input": text, "store": False} | ({"instructions": system} if system else {})
 
 
 CHAT = Api(
@@ -52,9 +57,11 @@ RESPONSES = Api(
     output_limits=(("max_output_tokens",), ("response", "max_output_tokens")),
     generates=True,
     usage=UsageFormat((("usage",), ("response", "usage")), text_fields=("delta",)),
+    example=_responses_example,
+    composite=Responses(),
 )
 
-_SOCKET = replace(RESPONSES, methods=frozenset({WEBSOCKET}))
+_SOCKET = replace(RESPONSES, methods=frozenset({WEBSOCKET}), composite=None)
 _REALTIME_EVENTS = SocketEvents("response.create", "response.created", frozenset({"response.done"}))
 _RESPONSES_EVENTS = _REALTIME_EVENTS._replace(
     ended=frozenset({"response.completed", "response.incomplete", "response.failed"}),
@@ -75,7 +82,7 @@ APIS = (
     COMPLETIONS,
     EMBEDDINGS,
     RESPONSES,
-    replace(RESPONSES, path="/responses/compact"),
+    replace(RESPONSES, path="/responses/compact", composite=None),
     Api("/decisions", usage=UsageFormat(renamed=GEMINI_TOTALS), key_headers=GEMINI_KEY),
     Api("/content_provenance_checks"),
     Api("/moderations", operation="moderations", native=Moderations()),

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from gateway.batching.base import BatchInput
 from gateway.batching.tokens import DEFAULT_OUTPUT_TOKENS, safely_under
 from gateway.config.profiles import Profile
 
@@ -16,7 +15,10 @@ _REASONING_TOKENS = 512
 # The prompt and its answers, where the upstream's profile sets no limit.
 _MAX_CALL_TOKENS = 100_000
 # Items and answers, beside the shared prompt. Within the output limit of current hosted models.
-_MAX_ITEMS_TOKENS = 8192
+MAX_ITEMS_TOKENS = 8192
+# Long items may be mostly a template, which shows only once they are together. So a batch takes
+# more of them than a call could, and is divided if they turn out to share too little.
+_MAX_LONG_ITEMS_TOKENS = 4 * MAX_ITEMS_TOKENS
 # A limit above this is a safeguard rather than a forecast, so such answers share their room.
 _MAX_RESERVED_TOKENS = 1024
 _ORDINARY_ITEM_TOKENS = 512
@@ -42,15 +44,23 @@ def _framed(tokens: int) -> int:
     return tokens + tokens // 8 + ITEM_FRAMING_TOKENS
 
 
-def items_budget(batch_input: BatchInput, profile: Profile) -> int:
+def _room(base_tokens: int, profile: Profile, cap: int) -> int:
     whole = safely_under(min(profile.max_tokens or _MAX_CALL_TOKENS, _MAX_CALL_TOKENS))
-    return max(1, min(whole - batch_input.base_tokens, _MAX_ITEMS_TOKENS))
+    return max(1, min(whole - base_tokens, cap))
 
 
-def call_limit(limit: int, inputs: Sequence[BatchInput], profile: Profile, *, reasons: bool) -> int:
-    """The output limit of a call whose callers each asked for `limit`."""
-    room = items_budget(inputs[0], profile) - sum(batch_input.sizes[0] for batch_input in inputs)
-    answers = max(min(len(inputs) * _framed(limit), room), len(inputs) * reserved_tokens(limit))
+def batch_budget(item_tokens: int, base_tokens: int, profile: Profile) -> int:
+    """For the items and answers of a batch whose items are about this size."""
+    cap = _MAX_LONG_ITEMS_TOKENS if size_class(item_tokens) else MAX_ITEMS_TOKENS
+    return _room(base_tokens, profile, cap)
+
+
+def call_limit(
+    limit: int, sizes: Sequence[int], base_tokens: int, profile: Profile, *, reasons: bool
+) -> int:
+    """The output limit of a call with items of these sizes, whose callers each asked `limit`."""
+    room = _room(base_tokens, profile, MAX_ITEMS_TOKENS) - sum(sizes)
+    answers = max(min(len(sizes) * _framed(limit), room), len(sizes) * reserved_tokens(limit))
     # A very large limit may be the model's maximum, so nothing is added to it.
     return max(limit, answers + call_overhead(reasons=reasons))
 

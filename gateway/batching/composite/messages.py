@@ -7,52 +7,66 @@ import msgspec
 
 from gateway.batching import raw_json
 from gateway.batching.base import BatchInput, Demux, Json, SplitError, StreamChunk
+from gateway.batching.composite import formats
+from gateway.batching.composite.batcher import CompositeBatcher
 from gateway.batching.composite.call import (
-    CompositeBatcher,
     ReplyContext,
     as_object,
     own_head,
+    own_id,
+    unfinished,
     visible_text,
 )
-from gateway.batching.composite.prompt import AnswerFormat
+from gateway.batching.composite.formats import AnswerFormat, known_object
+from gateway.batching.composite.prompt import as_json
 from gateway.batching.composite.streams import CompositeDemux
-from gateway.batching.composite.validation import checkable
+from gateway.batching.details import Obstacle, Unbatchable
 from gateway.batching.sse import Event, encode_event
 from gateway.batching.usage import share_usage
 from gateway.config.profiles import Profile
 
 _KEPT = ("type", "role", "model")
-_USABLE_ENDS = (None, "end_turn", "max_tokens", "model_context_window_exceeded")
+_CUT_OFF = ("max_tokens", "model_context_window_exceeded")
+_USABLE_ENDS = (None, "end_turn", *_CUT_OFF)
+# Not `input_examples`, which would not fit the composite schema.
+_TOOL_KEYS = {"type", "name", "description", "input_schema", "strict", "cache_control"}
 
 
 class Messages(CompositeBatcher):
     name = "messages"
+    limit_fields = ("max_tokens",)
     # Not a top-level `cache_control`: it would pay to cache items that never come again.
     harmless = frozenset(
-        {"model", "messages", "system", "thinking", "output_config"}
+        {"model", "messages", "system", "thinking", "output_config", "tools", "tool_choice"}
         | {"temperature", "top_p", "top_k"}
         | {"metadata", "service_tier", "speed", "inference_geo"}
     )
-    neutral: ClassVar[Json] = {"tools": [], "stop_sequences": []}
+    neutral: ClassVar[Json] = {"stop_sequences": []}
 
-    def recognise(self, body: Json, profile: Profile) -> BatchInput | None:
-        return None if body.get("max_tokens") is None else super().recognise(body, profile)
+    def to_input(self, body: Json, profile: Profile) -> BatchInput:
+        if body.get("max_tokens") is None:
+            raise Unbatchable(Obstacle.FIELD, "max_tokens")
+        return super().to_input(body, profile)
 
-    def answer_format(self, body: Json) -> AnswerFormat | None:
+    def answer_format(self, body: Json) -> AnswerFormat:
         config = body.get("output_config") or {}
-        if type(config) is not dict or config.keys() - {"format", "effort"}:
-            return None
-        wanted = config.get("format")
+        wanted = known_object(config, "output_config", {"format", "effort"}).get("format")
+        tool = formats.only_tool(body)
         if wanted is None:
-            return AnswerFormat()
+            return formats.TEXT if tool is None else _forced_tool(tool, body.get("tool_choice"))
+        if tool is not None:
+            raise Unbatchable(Obstacle.FIELD, "tools")
         if type(wanted) is not dict or wanted.get("type") != "json_schema":
-            return None
-        return AnswerFormat(wanted["schema"]) if checkable(wanted.get("schema")) else None
+            raise Unbatchable(Obstacle.FIELD, "output_config.format")
+        return formats.structured(wanted.get("schema"), "output_config.format.schema", strict=True)
 
     def reasons(self, body: Json) -> bool:
         return body.get("thinking") not in (None, {"type": "disabled"})
 
     def constrain(self, body: Json, schema: Json | None, answer_format: AnswerFormat) -> None:
+        if answer_format.tool:
+            body["tools"] = [body["tools"][0] | {"input_schema": schema}]
+            return
         config = dict(body.pop("output_config", None) or {})
         config.pop("format", None)
         if schema is not None:
@@ -60,15 +74,47 @@ class Messages(CompositeBatcher):
         if config:
             body["output_config"] = config
 
-    def content(self, reply: Json) -> str:
-        _check_end(reply)
-        return visible_text(reply.get("content"))
+    def content(self, reply: Json, context: ReplyContext) -> str:
+        if not context.tool:
+            _check_end(reply)
+            return visible_text(reply.get("content"))
+        if reply.get("stop_reason") != "tool_use":
+            _check_end(reply)
+        arguments = as_json(_tool_use(reply, context.tool).get("input"))
+        return unfinished(arguments) if reply.get("stop_reason") in _CUT_OFF else arguments
 
-    def reply_for(self, reply: Json, answer: str) -> Json:
-        return _message(reply, [{"type": "text", "text": answer}], "end_turn")
+    def reply_for(self, reply: Json, answer: str, context: ReplyContext) -> Json:
+        if not context.tool:
+            return _message(reply, [{"type": "text", "text": answer}], "end_turn")
+        call_id = own_id(_tool_use(reply, context.tool).get("id"), "toolu_")
+        block = {"type": "tool_use", "id": call_id, "name": context.tool}
+        return _message(reply, [block | {"input": msgspec.Raw(answer)}], "tool_use")
 
     def demux(self, context: ReplyContext) -> Demux:
         return _MessagesDemux(context)
+
+
+def _forced_tool(tool: Json, choice: Any) -> AnswerFormat:
+    if tool.get("type") not in (None, "custom"):
+        raise Unbatchable(Obstacle.FIELD, "tools.type")
+    known_object(tool, "tools", _TOOL_KEYS)
+    choice = known_object(choice, "tool_choice", {"type", "name", "disable_parallel_tool_use"})
+    if choice.get("type") == "any":
+        # Otherwise the caller may count on several calls, such as one for each name in its text.
+        if choice.get("disable_parallel_tool_use") is not True:
+            raise Unbatchable(Obstacle.FIELD, "tool_choice.disable_parallel_tool_use")
+    elif (choice.get("type"), choice.get("name")) != ("tool", tool.get("name")):
+        raise Unbatchable(Obstacle.FIELD, "tool_choice")
+    return formats.tool_arguments(tool, "tools", "input_schema")
+
+
+def _tool_use(reply: Json, tool: str) -> Json:
+    content = reply.get("content")
+    blocks = map(as_object, content if type(content) is list else ())
+    uses = [block for block in blocks if block.get("type") == "tool_use"]
+    if len(uses) != 1 or uses[0].get("name") != tool:
+        raise SplitError("wanted one call of the tool")
+    return uses[0]
 
 
 def _check_end(message: Json) -> None:

@@ -22,7 +22,7 @@ _ANTHROPIC_MAX_UNIONS = 16
 
 
 def nest(own: Json | None, ids: Sequence[str]) -> Json:
-    """`own` is a checkable schema for one answer, or None if answers are text."""
+    """`own` is the schema for one answer, or None if answers are text."""
     each = {"type": "string"} if own is None else {"$ref": _ANSWER}
     root: Json = {
         "type": "object",

@@ -8,8 +8,15 @@ from dataclasses import dataclass
 import msgspec
 
 from gateway.batching.base import SHORT_TOKENS, BatchInput
+from gateway.batching.composite.savings import prompt_can_pay
+from gateway.batching.composite.template import edges
 
 MAX_PROMPTS = 4096
+
+# The starts and ends of recent items, which show whether another may share a template with them.
+_MAX_EDGES = 4096
+# The first request with a new template matches nothing, so this many in a row wait all the same.
+_MAX_UNMATCHED = 16
 
 _MIN_LENGTH_SAMPLES = 4
 # Merged streams may report no lengths, so what was seen must lapse to be measured again.
@@ -34,6 +41,8 @@ class MergeDecision(enum.Enum):
     MERGE = "merge"
     # Side by side, unless a request limit is what keeps requests waiting.
     LONG = "long"
+    # The same, because it shares too little with other requests to pay for the instruction.
+    NO_SAVING = "no_saving"
     # Do not merge for now.
     LOSING = "losing"
 
@@ -53,6 +62,7 @@ class _Record:
     backoff_requests: float = 0.0
     pause_ms: float = 0.0
     paused_until_ms: float | None = None
+    unmatched: int = 0
 
     def is_short(self, now_ms: float) -> bool:
         fresh = now_ms - self.sampled_ms <= _LENGTH_LIFETIME_MS
@@ -82,20 +92,32 @@ class _Record:
 class CompositePolicy:
     def __init__(self) -> None:
         self._records: OrderedDict[str, _Record] = OrderedDict()
+        self._edges: OrderedDict[int, None] = OrderedDict()
 
     def decide(self, key: str, batch_input: BatchInput, now_ms: float) -> MergeDecision:
         record = self._records.get(key)
-        if record is None:
-            return MergeDecision.MERGE if batch_input.short else MergeDecision.LONG
-        if record.paused_until_ms is not None:
+        if record and record.paused_until_ms is not None:
             if now_ms < record.paused_until_ms or record.backoff_requests > 0:
                 return MergeDecision.LOSING
             record.paused_until_ms, record.balance = None, _TRIAL_BALANCE
-        return (
-            MergeDecision.MERGE
-            if batch_input.short or record.is_short(now_ms)
-            else MergeDecision.LONG
-        )
+        if not (batch_input.short or (record and record.is_short(now_ms))):
+            return MergeDecision.LONG
+        may_pay = prompt_can_pay(batch_input) or self._may_share_template(key, batch_input.items[0])
+        return MergeDecision.MERGE if may_pay else MergeDecision.NO_SAVING
+
+    def _may_share_template(self, key: str, text: str) -> bool:
+        """Remembers the text's edges. Its batch will show for certain; this only saves the wait."""
+        hashes = [hash((key, *edge)) for edge in enumerate(edges(text))]
+        if not hashes:
+            return False
+        record = self._record(key)
+        record.unmatched = 0 if any(each in self._edges for each in hashes) else record.unmatched + 1
+        for each in hashes:
+            self._edges[each] = None
+            self._edges.move_to_end(each)
+        while len(self._edges) > _MAX_EDGES:
+            self._edges.popitem(last=False)
+        return record.unmatched <= _MAX_UNMATCHED
 
     def observe(
         self,

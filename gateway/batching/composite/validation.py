@@ -1,7 +1,7 @@
 """The part of JSON Schema that the gateway can check, and the check.
 
-`pattern` and `format` are left out on purpose: a caller's regular expression could stall the event
-loop, and providers disagree on formats. A request whose schema needs them goes alone.
+`pattern` and `format` are never checked here: a caller's regular expression could stall the event
+loop, and providers disagree on formats. They are left to an upstream that enforces them.
 
 This is not the jsonschema library because it must bound the work that a caller's schema can cause.
 """
@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from gateway.batching.base import Json
+from gateway.batching.details import Obstacle, Unbatchable
 
 _MAX_SUBSCHEMAS = 2000
 _MAX_DEPTH = 32
@@ -24,6 +25,9 @@ HOLDS_ONE = ("items", "additionalProperties", "not")
 HOLDS_LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
 HOLDS_MAP = ("properties", *DEFINITIONS)
 
+_UNCHECKED = ("pattern", "format")
+# Under these, passing over a rule can fail a valid value, or pass one that the other rules fail.
+_NEGATING = ("not", "oneOf")
 _NOTES = {"title", "description", "default", "examples", "$comment", "$schema", "deprecated"}
 _TYPES: dict[str, tuple[type, ...]] = {
     "null": (type(None),),
@@ -55,12 +59,15 @@ _LENGTHS: dict[str, tuple[type[Sized], Callable[[int, int], bool]]] = {
 def children(schema: Json) -> Iterator[Any]:
     """The schemas directly inside this one, definitions included."""
     for word, value in schema.items():
-        if word in HOLDS_ONE:
-            yield value
-        elif word in HOLDS_LIST:
-            yield from value
-        elif word in HOLDS_MAP:
-            yield from value.values()
+        yield from _held(word, value)
+
+
+def _held(word: str, value: Any) -> list[Any]:
+    if word in HOLDS_ONE:
+        return [value]
+    if word in HOLDS_MAP:
+        return list(value.values())
+    return value if word in HOLDS_LIST else []
 
 
 def resolve(reference: str, root: Json) -> Any:
@@ -75,23 +82,57 @@ def resolve(reference: str, root: Json) -> Any:
     return found
 
 
-def checkable(root: Any) -> bool:
-    """Whether `conforms` knows the meaning of everything in this schema."""
-    if type(root) is not dict:
-        return False
-    schemas = [(root, 1)]
-    for schema, depth in schemas:
-        if len(schemas) > _MAX_SUBSCHEMAS or depth > _MAX_DEPTH:
-            return False
-        if not all(map(_understood, schema, schema.values())):
-            return False
-        inside = list(children(schema))
-        if not all(type(child) in (dict, bool) for child in inside):
-            return False
-        schemas += ((child, depth + 1) for child in inside if type(child) is dict)
-    known = {id(schema) for schema, _ in schemas}
-    targets = {id(resolve(schema["$ref"], root)) for schema, _ in schemas if "$ref" in schema}
-    return targets <= known
+def unchecked_keywords(root: Json) -> list[str]:
+    """Those in this schema that `conforms` passes over, and so only an upstream can enforce.
+
+    Raises Unbatchable at a keyword whose meaning `conforms` could not keep.
+    """
+    schemas = _subschemas(root)
+    known = set(map(id, schemas))
+    if any(id(resolve(each["$ref"], root)) not in known for each in schemas if "$ref" in each):
+        raise Unbatchable(Obstacle.SCHEMA, "$ref")
+    unchecked = _unchecked_in(schemas)
+    if unchecked and (negated := _unchecked_in(_negated(schemas, root))):
+        raise Unbatchable(Obstacle.SCHEMA, negated[0])
+    return unchecked
+
+
+def _unchecked_in(schemas: list[Json]) -> list[str]:
+    return [word for word in _UNCHECKED if any(word in each for each in schemas)]
+
+
+def _subschemas(root: Json) -> list[Json]:
+    """The root and all inside it. Raises Unbatchable if one is not understood, or for too many."""
+    found = [(root, 1)]
+    for schema, depth in found:
+        for word, value in schema.items():
+            if not _understood(word, value):
+                raise Unbatchable(Obstacle.SCHEMA, word)
+            for child in _held(word, value):
+                is_too_much = len(found) >= _MAX_SUBSCHEMAS or depth >= _MAX_DEPTH
+                if type(child) is dict and not is_too_much:
+                    found.append((child, depth + 1))
+                elif type(child) is not bool:
+                    raise Unbatchable(Obstacle.SCHEMA, word)
+    return [schema for schema, _ in found]
+
+
+def _negated(schemas: list[Json], root: Json) -> list[Json]:
+    """Those that `not` or `oneOf` lead to, directly or through references."""
+    pending = [
+        child
+        for each in schemas
+        for word in _NEGATING
+        if word in each
+        for child in _held(word, each[word])
+    ]
+    reached: dict[int, Json] = {}
+    while pending:
+        if type(schema := pending.pop()) is dict and id(schema) not in reached:
+            reached[id(schema)] = schema
+            pending += children(schema)
+            pending += [resolve(schema["$ref"], root)] if "$ref" in schema else []
+    return list(reached.values())
 
 
 def _understood(word: str, value: Any) -> bool:
@@ -109,7 +150,9 @@ def _understood(word: str, value: Any) -> bool:
         return all(type(name) is str and name in _TYPES for name in _listed(value))
     if word == "required":
         return type(value) is list and all(type(name) is str for name in value)
-    return (word, type(value)) in (("$ref", str), ("uniqueItems", bool))
+    if word in _UNCHECKED or word == "$ref":
+        return type(value) is str
+    return word == "uniqueItems" and type(value) is bool
 
 
 def _listed(value: Any) -> list[Any]:
@@ -117,7 +160,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def conforms(value: Any, root: Json) -> bool:
-    """Whether the value is valid under a `checkable` schema. False if that takes too much work."""
+    """Whether the value is valid under a schema that is understood. False if that is slow."""
     try:
         return _Check(root).passes(value, root)
     except (ValueError, RecursionError):
