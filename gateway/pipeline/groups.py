@@ -40,6 +40,8 @@ class RouteState:
     call_time: CallTime = field(default_factory=CallTime)
     # What a request limit, configured or learned, put before its latest call.
     call_ms: float = 0
+    # Its batches' further calls that are waiting for a permit.
+    waiting_calls: int = 0
     # The tightest latency target among its recent requests, and when the last of those is due.
     target_ms: float = 0
     due_ms: float = -math.inf
@@ -61,6 +63,8 @@ class MergeableGroup(BatchGroup):
     tuned: bool
     # What its tenants' requests have shown of the upstream's limits.
     size_limit: SizeLimit = NO_LIMIT
+    # Its composite prompts are left to `auto`, which sends none that would cost more tokens.
+    must_save: bool = False
 
     def fits(self, batchable: BatchInput) -> bool:
         rules = self.rules
@@ -134,6 +138,9 @@ class BatchGroups:
         )
         # A leader reads its members' bodies again, so it must ignore the same fields as they did.
         kind += self._ignored
+        must_save = batcher.mode == "composite" and request.head.batching.composite == "auto"
+        if must_save:
+            kind = f"auto {kind}"
         digest = target.digest(kind, batchable.shared)
         if digest is None:
             return None
@@ -144,6 +151,7 @@ class BatchGroups:
             )
         if group is None or group.version != group.learned.version:
             group = self._make(digest, target, request.model, batcher, batchable, kind)
+            group.must_save = must_save
             size = len(target.path) + size_of(target.headers)
             remember(self._groups, digest.key, group, size=size)
         tuning = group.route.controller.tuning

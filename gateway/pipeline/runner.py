@@ -18,6 +18,7 @@ from gateway.clock import now_ms
 from gateway.errors import Code, GatewayError
 from gateway.pipeline.accounting import Payer
 from gateway.pipeline.call import Call, Result
+from gateway.pipeline.composite_calls import composite_calls
 from gateway.pipeline.groups import MergeableGroup
 from gateway.pipeline.learned_limits import TTL_MS, Size, SizedCall, SizeRefusal
 from gateway.pipeline.request import Request
@@ -64,6 +65,8 @@ class Member(msgspec.Struct, eq=False):
     input: BatchInput
     # The temporary 429s that it has waited out.
     requeues: int = 0
+    # The size of the first call that it was in; 0 before that.
+    first_call_size: int = 0
     state: MemberState = MemberState.WAITING
     pipe: Pipe | None = None
     # Its caller's response, if that had to begin before there was anything to put in it.
@@ -149,11 +152,32 @@ class BatchRunner:
             member.task.cancel()
 
     async def _run(self) -> None:
-        members = _waiting(self.members)
-        if members and (failed := await self._call(members, self.permit)):
-            await self._retry(failed)
+        first, *others = self._divide(_waiting(self.members))
+        if others:
+            async with asyncio.TaskGroup() as tasks:
+                for members in others:
+                    tasks.create_task(self._run_part(members))
+                await self._run_first(first)
+        else:
+            await self._run_first(first)
         if self._calls and not self._is_inconclusive:
             self._group.learned.update_from(self._calls, now_ms())
+
+    def _divide(self, members: Sequence[Member]) -> list[list[Member]]:
+        """The members of each call. Only a composite batch may need more than one."""
+        if self._group.batcher.mode != "composite" or len(members) < 2:
+            return [list(members)]
+        inputs, profile = [member.input for member in members], self._owner.sender.profile
+        calls = composite_calls(inputs, self._group, self.permit, profile, minimal=self._minimal)
+        return [[members[place] for place in places] for places in calls]
+
+    async def _run_first(self, members: list[Member]) -> None:
+        if members and (failed := await self._call(members, self.permit)):
+            await self._retry(failed)
+
+    async def _run_part(self, members: list[Member]) -> None:
+        if failed := await self._call_again(members):
+            await self._retry(failed)
 
     async def _retry(self, first: FailedCall[Member]) -> None:
         """Carries out the retry policy's steps until no member is waiting."""
@@ -175,7 +199,8 @@ class BatchRunner:
                     self._answer_all(members, failure.response)
                 for members, failure in step.requeue:
                     self._answer_all(members, failure.response, failure.pause_ms)
-                running |= {asyncio.create_task(self._call_again(each)) for each in step.calls}
+                calls = (part for each in step.calls for part in self._divide(each))
+                running |= {asyncio.create_task(self._call_again(each)) for each in calls}
                 if not running:
                     return
                 ended, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
@@ -187,15 +212,18 @@ class BatchRunner:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def _call_again(self, members: Sequence[Member]) -> FailedCall[Member] | None:
-        """A retry waits for a permit like any other call."""
+        """A call after the batch's first waits for a permit of its own."""
         if not (members := _waiting(members)):
             return None
         for member in members:
             member.task, member.peers = asyncio.current_task(), members
+        self._group.route.waiting_calls += 1
         try:
             permit = await self._owner.retry_permit(self._group, members)
         except GatewayError as error:
             return FailedCall(members, Failure(Cause.FINAL, self._rate_limit or Response.of(error)))
+        finally:
+            self._group.route.waiting_calls -= 1
         try:
             if self._history.is_silent:
                 timeout = Response.of(GatewayError(Code.upstream_timeout))
@@ -210,8 +238,11 @@ class BatchRunner:
         tuned = group.tuned and permit is self.permit
         call = self._lone_call(members[0]) if len(members) == 1 else self._merged_call(members)
         call.permit, call.controller = permit, group.route.controller if tuned else None
-        if permit is not self.permit:
+        if members[0].first_call_size:
             call.failed_on, call.retries, call.was_sent = self._failed_on, self._retries, True
+        else:
+            for member in members:
+                member.first_call_size = len(members)
         result = await self._owner.sender.send(call)
         if permit is self.permit:
             self._failed_on, self._retries = call.failed_on, call.retries
@@ -305,7 +336,7 @@ class BatchRunner:
             learned.saw_rows(result.response_bytes // items)
         if call.merged and call.pipes:
             group.route.numbers_choices |= call.merged.numbers_choices
-        if call.merged and result.accepted and minimal and learned.minimal_until_ms < now_ms():
+        if result.accepted and minimal and learned.minimal_until_ms < now_ms():
             learned.minimal_until_ms = now_ms() + TTL_MS
         if result.failure and result.failure.cause is Cause.OPTION:
             self._minimal = True
@@ -344,7 +375,8 @@ class BatchRunner:
     ) -> None:
         response.mode = _MODES[self._group.batcher.mode] if size > 1 else Mode.DIRECT
         response.reason, response.batch_id, response.batch_size = self._reason, self.permit.id, size
-        response.first_batch_size, response.call_ms = len(self.members), now_ms() - self._began_ms
+        response.first_batch_size = member.first_call_size or 1
+        response.call_ms = now_ms() - self._began_ms
         self._owner.deliver(member, response, pause_ms, self._sample)
 
     def _end(self, task: "asyncio.Task[None]") -> None:

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from tests.compatibility.record import assert_kept
-from tests.support.replica import chat_all, embed_all, inputs, when_full
+from tests.support.replica import LONG_PROMPT, chat_all, embed_all, inputs, when_full
 from tests.support.upstream import refusal
 from tests.support.waiting import spawn, until
 
@@ -89,7 +89,7 @@ async def test_a_prompt_whose_composite_calls_keep_failing(launch, upstream):
     upstream.behave = garbles
     replica = await launch(**when_full(4), composite="auto", composite_max_size=4)
     for _ in range(4):
-        replies = await chat_all(replica, inputs(4), SHORT)
+        replies = await chat_all(replica, inputs(4), SHORT, system=LONG_PROMPT)
     assert_labelled("failing composite calls", replies[0])
 
 

@@ -19,7 +19,7 @@ from tests.deploy.environments import (
     example_environment,
     sidecar_pod,
 )
-from tests.support.replica import chat_all, inputs
+from tests.support.replica import LONG_PROMPT, chat_all, inputs
 
 
 def load(environ):
@@ -68,7 +68,7 @@ async def test_the_classification_example_merges_short_answers(example, launch):
     environ = example("classification")
     del environ["BATCHGATE_UPSTREAM_URL"]
     replica = await launch(environ=environ)
-    replies = await chat_all(replica, inputs(24), {"max_tokens": 8})
+    replies = await chat_all(replica, inputs(24), {"max_tokens": 8}, system=LONG_PROMPT)
     assert "composite" in {reply.mode for reply in replies}
 
 

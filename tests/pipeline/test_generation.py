@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+from functools import partial
 
 import aiohttp
 import pytest
 from aiohttp import web
 
-from tests.support.replica import FIXED, chat_all, inputs, when_full
+from tests.support.replica import FIXED, LONG_PROMPT, chat_all, inputs, when_full
 from tests.support.upstream import refusal, sse, text_for
 from tests.support.waiting import spawn, until
 
@@ -157,14 +158,13 @@ async def test_auto_stops_merging_a_prompt_that_keeps_failing(launch, upstream):
 
     upstream.behave, replica = garbles, await launch(**composite_of(4, "auto"))
     for _ in range(4):
-        replies = await chat_all(replica, inputs(4), {"max_tokens": 8})
+        replies = await chat_all(replica, inputs(4), {"max_tokens": 8}, system=LONG_PROMPT)
     assert {reply.reason for reply in replies} == {"losing"}
 
 
 async def test_auto_learns_that_answers_are_short(launch):
     replica = await launch(**composite_of(4, "auto"))
-    upfront = [(await chat_all(replica, [x], {"max_tokens": 900}))[0] for x in inputs(4)]
+    ask = partial(chat_all, replica, fields={"max_tokens": 900}, system=LONG_PROMPT)
+    upfront = [(await ask([x]))[0] for x in inputs(4)]
     assert {reply.reason for reply in upfront} == {"long"}
-    assert {r.mode for r in await chat_all(replica, inputs(4), {"max_tokens": 900})} == {
-        "composite"
-    }
+    assert {r.mode for r in await ask(inputs(4))} == {"composite"}

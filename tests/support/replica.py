@@ -14,6 +14,9 @@ from tests.support.waiting import until
 # The fixed flush rule, with a wait that a busy machine can fill.
 FIXED = {"adaptive": "false", "max_wait_ms": 150}
 
+# Long enough that a composite prompt saves tokens.
+LONG_PROMPT = "Label it with care. " * 100
+
 
 def when_full(size):
     """Settings under which a batch goes only once it has this many items."""
@@ -132,8 +135,8 @@ class Replica:
             "/v1/embeddings", {"model": "m", "input": value, **(fields or {})}, **options
         )
 
-    def chat(self, text, fields=None, **options):
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+    def chat(self, text, fields=None, *, system="Be brief.", **options):
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
         body = {"model": "m", "messages": messages, **(fields or {})}
         return self.send("/v1/chat/completions", body, **options)
 

@@ -46,7 +46,9 @@ def _max_members(wanted: AnswerFormat, count: int, profile: Profile, *, minimal:
         return count
     if minimal:
         return 1
-    while count > 1 and wanted.strict and not fits(nest(wanted.schema, ids_for(count)), profile.kind):
+    while (
+        count > 1 and wanted.strict and not fits(nest(wanted.schema, ids_for(count)), profile.kind)
+    ):
         count = (count + 1) // 2
     return count
 

@@ -111,7 +111,9 @@ class CompositePolicy:
         if not hashes:
             return False
         record = self._record(key)
-        record.unmatched = 0 if any(each in self._edges for each in hashes) else record.unmatched + 1
+        record.unmatched = (
+            0 if any(each in self._edges for each in hashes) else record.unmatched + 1
+        )
         for each in hashes:
             self._edges[each] = None
             self._edges.move_to_end(each)

@@ -8,9 +8,9 @@ from gateway.batching.composite.policy import (
     MergeDecision,
     prompt_key,
 )
-from tests.batching.composite.wire import CHAT
+from tests.batching.composite.wire import CHAT, MESSAGES, RULES
 
-SHORT, OPEN = CHAT.batch_input("a", max_tokens=4), CHAT.batch_input("a", max_tokens=1000)
+SHORT, OPEN = (MESSAGES.batch_input("a", system=RULES, max_tokens=n) for n in (4, 1000))
 
 
 def answer(policy, count, now_ms=0, *, size=1, fell_back=False, tokens=None, key="k"):

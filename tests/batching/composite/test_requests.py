@@ -22,6 +22,8 @@ both = pytest.mark.parametrize("api", APIS, ids=["chat", "messages"])
         ("/v1/chat/completions/c/messages", None),
         ("/v1/messages/count_tokens", None),
         ("/v1/completions", None),
+        ("/v1/responses", "responses"),
+        ("/v1/responses/compact", None),
     ],
 )
 def test_routes(path, name):
@@ -48,7 +50,7 @@ def test_routes(path, name):
         {"stream": "yes"},
         {"stream_options": {"include_usage": True}},
         {"stream": True, "stream_options": {"continuous_usage_stats": True}},
-        {"schema": {"type": "string", "pattern": "a"}},
+        {"schema": {"not": {"pattern": "a"}}},
         {"response_format": "json"},
         {"output_config": "json"},
         {"messages": []},

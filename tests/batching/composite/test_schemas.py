@@ -3,7 +3,8 @@ import copy
 import pytest
 
 from gateway.batching.composite.nesting import fits, nest
-from gateway.batching.composite.validation import checkable, conforms
+from gateway.batching.composite.validation import conforms, unchecked_keywords
+from gateway.batching.details import Unbatchable
 
 TREE = {
     "type": "object",
@@ -45,39 +46,54 @@ CASES = [
 
 @pytest.mark.parametrize(("schema", "good", "bad"), CASES)
 def test_a_schema_means_the_same_alone_and_nested(schema, good, bad):
-    assert checkable(schema)
+    assert not unchecked_keywords(schema)
     assert conforms(good, schema)
     assert not conforms(bad, schema)
     before = copy.deepcopy(schema)
     root = nest(schema, ["1", "2"])
     assert schema == before
-    assert checkable(root)
+    assert not unchecked_keywords(root)
     assert conforms({"1": good, "2": good}, root)
     assert not conforms({"1": good, "2": bad}, root)
     assert not conforms({"1": good}, root)
 
 
 @pytest.mark.parametrize(
-    "schema",
+    ("schema", "keyword"),
     [
-        None,
-        {"pattern": "a+"},
-        {"properties": {"a": {"format": "date"}}},
-        {"$ref": "other.json"},
-        {"$ref": "#/$defs/missing"},
-        {"$ref": "#/default", "default": {"pattern": "a"}},
-        {"$id": "x"},
-        {"type": "text"},
-        {"type": [{}]},
-        {"items": [{}]},
-        {"properties": []},
-        {"multipleOf": 0},
-        {"exclusiveMinimum": True},
-        {"anyOf": [{} for _ in range(3000)]},
+        ({"$ref": "other.json"}, "$ref"),
+        ({"$ref": "#/$defs/missing"}, "$ref"),
+        ({"$ref": "#/default", "default": {"pattern": "a"}}, "$ref"),
+        ({"$id": "x"}, "$id"),
+        ({"properties": {"a": {"patternProperties": {}}}}, "patternProperties"),
+        ({"type": "text"}, "type"),
+        ({"type": [{}]}, "type"),
+        ({"items": [{}]}, "items"),
+        ({"properties": []}, "properties"),
+        ({"properties": {"secret": 1}}, "properties"),
+        ({"multipleOf": 0}, "multipleOf"),
+        ({"exclusiveMinimum": True}, "exclusiveMinimum"),
+        ({"anyOf": [{} for _ in range(3000)]}, "anyOf"),
+        ({"pattern": 1}, "pattern"),
+        ({"not": {"pattern": "a"}}, "pattern"),
+        ({"pattern": "a", "oneOf": [{"items": {"format": "date"}}]}, "format"),
+        ({"not": {"$ref": "#/$defs/a"}, "$defs": {"a": {"pattern": "a"}}}, "pattern"),
+        ({"pattern": "a", "items": {"oneOf": [{"$ref": "#"}]}}, "pattern"),
     ],
 )
-def test_what_cannot_be_checked_is_said_so(schema):
-    assert not checkable(schema)
+def test_what_cannot_be_checked_is_named(schema, keyword):
+    with pytest.raises(Unbatchable) as refusal:
+        unchecked_keywords(schema)
+    assert str(refusal.value.detail) == f"schema: {keyword}"
+
+
+def test_pattern_and_format_are_left_to_the_upstream():
+    slow = {"type": "string", "pattern": "^(a+)+$"}
+    schema = {"anyOf": [slow, {"type": "null", "format": "date"}], "not": {"const": "b"}}
+    assert unchecked_keywords(schema) == ["pattern", "format"]
+    assert conforms("a" * 100 + "!", schema)
+    assert not conforms(1, schema)
+    assert not unchecked_keywords({"not": {"properties": {"pattern": {}, "format": {}}}})
 
 
 def test_endless_and_exponential_schemas_fail_instead_of_hanging():

@@ -13,6 +13,7 @@ def composite_batcher(path):
 
 
 GENERIC = PROFILES["generic"]
+RULES = " ".join(f"Rule {n}: weigh what the buyer says about point {n}." for n in range(40))
 
 
 def data_of(stream):
