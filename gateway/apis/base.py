@@ -1,7 +1,7 @@
 """The `Api` record: all that the gateway knows about one route."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,6 +22,8 @@ WEBSOCKET = "WEBSOCKET"
 # Gemini's native routes take a bearer token for an OAuth one, and refuse an API key there.
 GEMINI_KEY = {"gemini": "x-goog-api-key"}
 _GOOGLE_OAUTH_PREFIX = "ya29."
+
+Example = Callable[[str, str | None], Json]
 
 
 class SocketEvents(NamedTuple):
@@ -63,6 +65,13 @@ def read_event(message: str) -> SocketEvent:
         return SocketEvent()
 
 
+class Native(NamedTuple):
+    """How one kind of upstream batches a route whose path others use for other shapes."""
+
+    batcher: Batcher
+    example: Example
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Api:
     # How the path ends. {model} is a model's name, and {rest} is any further segments, or none.
@@ -90,9 +99,11 @@ class Api:
     key_headers: Mapping[str, str] = field(default_factory=dict)
     # For the gateway's own requests: a body about one text, with a system prompt if the API has a
     # composite batcher, and the headers that it must have.
-    example: Callable[[str, str | None], Json] = lambda text, _: {"input": text}
+    example: Example = lambda text, _: {"input": text}
     required_headers: tuple[tuple[str, str], ...] = ()
     native: Batcher | None = None
+    # By kind of upstream, in place of `native` and `example`. `on` applies it.
+    native_on: Mapping[str, Native] = field(default_factory=dict)
     composite: Batcher | None = None
     socket_events: SocketEvents | None = None
     # What a request is told when its route is what keeps it from merging.
@@ -101,6 +112,12 @@ class Api:
     def __post_init__(self) -> None:
         ending = self.path.removesuffix("{rest}") or "unknown"
         object.__setattr__(self, "detail", Detail(Obstacle.ROUTE, ending))
+
+    def on(self, profile: Profile, model: str = "") -> "Api":
+        """This route as that kind of upstream serves it. `model` is the one that the path names."""
+        if own := self.native_on.get(profile.kind):
+            return replace(self, native=own.batcher.for_model(model), example=own.example)
+        return self
 
     def estimate(self, body: bytes, fields: Json | None) -> Usage:
         """The tokens of a request that no batcher has read. `fields` is the parsed body."""

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from gateway.apis import tei
-from gateway.apis.base import Api
+from gateway.apis.base import Api, Native
 from gateway.apis.error_shapes import cohere_error
 from gateway.apis.usage import UsageFormat
 from gateway.batching.cohere import CohereEmbed
 from gateway.batching.lists import TOKENS_HEADER
+from gateway.batching.scoring import Rerank
 
 _BILLED = ("meta", "billed_units")
 _EMBED = Api(
@@ -22,7 +23,13 @@ _EMBED = Api(
 APIS = (
     _EMBED,
     # TEI's /embed also ends up here, when a proxy in front of it adds the version.
-    replace(_EMBED, path="/v1/embed", example=tei.EMBED.example, native=tei.EMBED.native),
+    replace(
+        _EMBED,
+        path="/v1/embed",
+        example=tei.EMBED.example,
+        native=tei.EMBED.native,
+        native_on={"cohere": Native(CohereEmbed(), _EMBED.example)},
+    ),
     Api(
         "/chat",
         output_limits=(("max_tokens",),),
@@ -42,5 +49,6 @@ APIS = (
         "/rerank",
         operation="rerank",
         usage=UsageFormat((("usage",), _BILLED, ("meta", "tokens")), header=TOKENS_HEADER),
+        native_on={"vllm": Native(Rerank(), lambda text, _: {"query": text, "documents": [text]})},
     ),
 )

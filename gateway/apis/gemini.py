@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from gateway.apis.base import GEMINI_KEY, Api
+from gateway.apis.base import GEMINI_KEY, Api, Native
 from gateway.apis.usage import UsageFormat
+from gateway.batching.base import Json
+from gateway.batching.gemini import GeminiBatchEmbed, GeminiEmbed
 
 _EMBED = Api(
     "/models/{model}:embedContent",
@@ -26,14 +28,27 @@ _INTERACTION_USAGE = UsageFormat(
     (("usage",), ("interaction", "usage")), text_fields=("text",), renamed=GEMINI_TOTALS
 )
 
+
+def _embed_example(text: str, system: str | None) -> Json:
+    return {"content": {"parts": [{"text": text}]}}
+
+
+def _batch_example(text: str, system: str | None) -> Json:
+    return {"requests": [_embed_example(text, system)]}
+
+
 APIS = (
     *(
         replace(_GENERATE, path=f"/{collection}/{{model}}:{verb}")
         for collection in ("models", "tunedModels", "endpoints")
         for verb in ("generateContent", "streamGenerateContent")
     ),
-    _EMBED,
-    replace(_EMBED, path="/models/{model}:batchEmbedContents"),
+    replace(_EMBED, native_on={"gemini": Native(GeminiEmbed(), _embed_example)}),
+    replace(
+        _EMBED,
+        path="/models/{model}:batchEmbedContents",
+        native_on={"gemini": Native(GeminiBatchEmbed(), _batch_example)},
+    ),
     replace(_EMBED, path="/models/{model}:predict", usage=UsageFormat()),
     _COUNT,
     replace(_COUNT, path="/models/{model}:computeTokens"),

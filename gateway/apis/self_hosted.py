@@ -1,11 +1,14 @@
-"""The routes that vLLM, SGLang and llama.cpp add to OpenAI's."""
+"""The routes that vLLM, SGLang, llama.cpp and Infinity add to OpenAI's."""
 
 from dataclasses import replace
 
 from gateway.apis import openai
-from gateway.apis.base import Api
+from gateway.apis.base import Api, Native
 from gateway.apis.usage import UsageFormat
+from gateway.batching.base import Json
+from gateway.batching.classify import InfinityClassify, SglangClassify, VllmClassify
 from gateway.batching.lists import TOKENS_HEADER
+from gateway.batching.scoring import Score
 
 # SGLang's, then Cohere's for the routes that have the same name there.
 _META = UsageFormat((("usage",), ("meta_info",), ("meta", "billed_units")), sums_lists=True)
@@ -28,6 +31,17 @@ _NO_MODEL = (
     *("/chat/render", "/chat/completions/derender", "/completions/derender"),
 )
 
+
+def _texts_example(text: str, system: str | None) -> Json:
+    return {"input": [text]}
+
+
+_CLASSIFIERS = {
+    "vllm": Native(VllmClassify(), _texts_example),
+    "infinity": Native(InfinityClassify(), _texts_example),
+}
+_SCORE = Native(Score(), lambda text, _: {"text_1": text, "text_2": text})
+
 APIS = (
     replace(openai.CHAT, path="/chat/completions/batch", operation="", native=None, composite=None),
     Api(
@@ -42,8 +56,15 @@ APIS = (
     ),
     Api("/vertex_generate", generates=True),
     Api("/encode", operation="embeddings", usage=_META),
-    Api("/classify", usage=_META),
-    *map(Api, ("/score", "/generative_scoring", "/pooling", "/systemone")),
+    Api("/classify", usage=_META, native_on=_CLASSIFIERS),
+    # SGLang's /classify, without the version, is another API.
+    Api(
+        "/v1/classify",
+        usage=_META,
+        native_on=_CLASSIFIERS | {"sglang": Native(SglangClassify(), _texts_example)},
+    ),
+    Api("/score", native_on={"vllm": _SCORE}),
+    *map(Api, ("/generative_scoring", "/pooling", "/systemone")),
     # SageMaker's one route, which serves whatever the model does.
     Api(
         "/invocations",

@@ -1,7 +1,7 @@
 """The batcher interface, and the values that cross it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import msgspec
@@ -101,8 +101,10 @@ class MergedCall(ABC):
     """One upstream call that carries several inputs."""
 
     body: bytes
-    # Appended to the members' path.
-    path_suffix: str = ""
+    # For a call that goes to another route than its members would: from their path to its own.
+    reroute: Callable[[str], str] | None = None
+    # From that other route, these mean that the upstream does not serve it.
+    no_route_statuses: tuple[int, ...] = (404, 405, 501)
     # False until the upstream has shown that it numbers the choices of a stream by their prompts.
     numbers_choices: bool = True
 
@@ -137,6 +139,10 @@ class Batcher(ABC):
     def works_on(self, profile: Profile) -> bool:
         """False if it recognises nothing for this kind of upstream, so nothing need be parsed."""
         return True
+
+    def for_model(self, model: str) -> "Batcher":
+        """The batcher for a path that names this model."""
+        return self
 
     def read_request(self, body: Json, profile: Profile) -> BatchInput:
         """The input in this request, without the fields that are ignored. Raises Unbatchable."""

@@ -98,7 +98,7 @@ class ChatBatch(Batcher):
         merged.body = orjson.dumps(
             {**shared, "messages": [batch_input.items[0] for batch_input in inputs]}
         )
-        merged.path_suffix = "/batch"
+        merged.reroute = "{}/batch".format
         return merged
 
 

@@ -1,18 +1,19 @@
-"""Cohere's /v2/embed: one list of vectors per embedding type, and an echo of the texts."""
+"""Cohere's /embed: one list of vectors per embedding type, and an echo of the texts."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from gateway.batching import raw_json
 from gateway.batching.base import BatchInput, BrokenResult, Json, SplitError
-from gateway.batching.details import Obstacle, Unbatchable
 from gateway.batching.embeddings import vector_bytes
-from gateway.batching.items import refuse_fields
+from gateway.batching.items import refuse_fields, require_list
 from gateway.batching.lists import ListBatcher, ListResponse
 from gateway.batching.usage import Usage, read_usage
 from gateway.config.profiles import Profile
 
 _COUNTED = ("billed_units", "tokens", "cached_tokens")
+# Asked for no type, version 1 answers with a bare list of vectors, which a row keeps under this.
+_UNTYPED = ""
 
 
 class CohereEmbed(ListBatcher):
@@ -24,9 +25,7 @@ class CohereEmbed(ListBatcher):
 
     def to_input(self, body: Json, profile: Profile) -> BatchInput:
         refuse_fields(body, "images", "inputs")
-        # Cohere refuses a bare string, which merging would turn into a valid item.
-        if type(body.get("texts")) is not list:
-            raise Unbatchable(Obstacle.ITEMS, "texts")
+        require_list(body, self.field)
         return super().to_input(body, profile)
 
     def row_bytes(self, shared: Json) -> int:
@@ -39,7 +38,11 @@ class CohereEmbed(ListBatcher):
 
     def read(self, raw: bytes, count: int) -> ListResponse:
         fields = raw_json.fields_unless_error(raw)
-        types = raw_json.decode(raw_json.OBJECT, fields.pop("embeddings", None))
+        embeddings = fields.pop("embeddings", None)
+        if embeddings and memoryview(embeddings)[0] == ord("["):
+            types = {_UNTYPED: embeddings}
+        else:
+            types = raw_json.decode(raw_json.OBJECT, embeddings)
         columns = {
             name: raw_json.by_position(types.pop(name), count, b'["')
             for name in list(types)
@@ -69,7 +72,8 @@ class CohereEmbed(ListBatcher):
         if any(row.keys() != vectors[0].keys() for row in vectors):
             raise SplitError("the rows have different embedding types")
         columns = {name: raw_json.array(row[name] for row in vectors) for name in vectors[0]}
-        parts = [b'{"embeddings":', raw_json.braced(raw_json.members(columns) + unused_types)]
+        listed = columns.get(_UNTYPED) or raw_json.braced(raw_json.members(columns) + unused_types)
+        parts = [b'{"embeddings":', listed]
         if None not in texts:
             parts += (b',"texts":', raw_json.array(texts))
         if meta is not None:

@@ -9,7 +9,7 @@ import orjson
 
 from gateway.batching import density, raw_json
 from gateway.batching.base import Json
-from gateway.batching.details import Obstacle, Unbatchable
+from gateway.batching.details import NOT_JSON, TOO_LARGE, Obstacle, Unbatchable
 from gateway.batching.tokens import estimate_tokens
 
 # The caller names its request, and the server builds the reply's id or its own records on that.
@@ -29,7 +29,7 @@ class Items(NamedTuple):
     sizes: list[int]
 
 
-def _is_text(value: Any) -> bool:
+def is_text(value: Any) -> bool:
     # Servers disagree on blank text, and some treat it differently inside a list.
     return type(value) is str and bool(value) and not value.isspace()
 
@@ -53,23 +53,24 @@ def _is_tokens(value: Any) -> bool:
     )
 
 
-def parse_list_body(body: bytes, field: str) -> tuple[Json, int] | None:
-    """The fields of a body with few strings, and their size. None unless `field` holds items."""
+def parse_list_body(body: bytes, field: str) -> tuple[Json, int]:
+    """The fields of a body with few strings, and their size. Raises Unbatchable."""
     try:
         raws = raw_json.OBJECT.decode(body)
-        raw = raws.pop(field)
+        if (raw := raws.pop(field, None)) is None:
+            raise Unbatchable(Obstacle.ITEMS, field)
         shared_bytes = sum(len(name) + len(each) for name, each in raws.items())
         if shared_bytes > _MAX_SHARED_BYTES:
-            return None
+            raise Unbatchable(*TOO_LARGE)
         fields = {name: raw_json.VALUE.decode(each) for name, each in raws.items()}
         try:
             items: Any = _decode_texts(raw)
         except msgspec.ValidationError:
             items = _token_arrays(bytes(raw))
-    except (ValueError, RecursionError, KeyError):
-        return None
+    except (ValueError, RecursionError):
+        raise Unbatchable(*NOT_JSON) from None
     if items is None:
-        return None
+        raise Unbatchable(Obstacle.ITEMS, field)
     size = sys.getsizeof(items) if type(items) is str else sum(map(sys.getsizeof, items))
     count = 0 if type(items) is str else len(items)
     return fields | {field: items}, size + (count + shared_bytes // 4) * density.VALUE_BYTES
@@ -98,13 +99,13 @@ def _token_arrays(raw: bytes) -> TokenArrays | None:
 
 def read_items(value: Any, *, tokens: bool = True) -> Items | None:
     """The items in a text, a token list, or a list of either. None if in any doubt."""
-    if _is_text(value):
+    if is_text(value):
         return Items([value], "text", [estimate_tokens(value)])
     if tokens and type(value) is TokenArrays:
         return Items(list(value), "tokens", [each.count(b",") + 1 for each in value])
     if type(value) is not list or not value:
         return None
-    if all(map(_is_text, value)):
+    if all(map(is_text, value)):
         return Items(value, "text", list(map(estimate_tokens, value)))
     if tokens and _is_tokens(value):
         return Items([value], "tokens", [len(value)])
@@ -119,6 +120,12 @@ def take_items(fields: Json, name: str, *, tokens: bool = True) -> Items:
     if items is None:
         raise Unbatchable(Obstacle.ITEMS, name)
     return items
+
+
+def require_list(fields: Json, name: str) -> None:
+    """For an upstream that refuses a bare text, which merging would turn into a valid item."""
+    if type(fields.get(name)) is not list:
+        raise Unbatchable(Obstacle.ITEMS, name)
 
 
 def refuse_fields(fields: Json, *names: str) -> None:

@@ -13,7 +13,13 @@ from typing import Any, ClassVar
 import orjson
 
 from gateway.batching.base import Batcher, BatchInput, Json, MergedCall, Part
-from gateway.batching.items import refuse_fields, require_encodable, require_shareable, take_items
+from gateway.batching.items import (
+    Items,
+    refuse_fields,
+    require_encodable,
+    require_shareable,
+    take_items,
+)
 from gateway.batching.usage import Usage, apportion, read_usage, share_usage
 from gateway.config.profiles import Profile
 
@@ -36,6 +42,8 @@ class ListBatcher(Batcher):
     # The request field that holds the items.
     field: ClassVar[str]
     takes_tokens: ClassVar[bool] = False
+    # False: an item is more than one text or token list, and `take_items` reads it.
+    has_plain_items: ClassVar[bool] = True
     # Request fields that are lists, yet apply to every item.
     shared_lists: ClassVar[tuple[str, ...]] = ()
     # Reply headers that count the whole call.
@@ -53,6 +61,10 @@ class ListBatcher(Batcher):
     @abstractmethod
     def row_bytes(self, shared: Json) -> int:
         """The expected size of one item's result."""
+
+    def reply_for(self, asked: BatchInput, head: Any, rows: Sequence[Any], counts: Json) -> bytes:
+        """As `write`, in the form that this request asked for, where an API has several."""
+        return self.write(head, rows, counts)
 
     def divide(self, row: Any, index: int) -> tuple[bytes, Any]:
         """For a reply that is written a row at a time.
@@ -73,12 +85,16 @@ class ListBatcher(Batcher):
 
     def to_input(self, body: Json, profile: Profile) -> BatchInput:
         shared = body.copy()
-        values, variant, sizes = take_items(shared, self.field, tokens=self.takes_tokens)
+        values, variant, sizes = self.take_items(shared)
         refuse_fields(shared, "stream")
         require_shareable(shared, self.shared_lists)
         return BatchInput(
             values, shared, variant, sizes, sum(sizes), self.row_bytes(shared) * len(values)
         )
+
+    def take_items(self, fields: Json) -> Items:
+        """Removes the items from these fields. Raises Unbatchable."""
+        return take_items(fields, self.field, tokens=self.takes_tokens)
 
     def body_for(self, shared: Json, items: Sequence[Any]) -> bytes:
         if type(items[0]) is not str:
@@ -111,9 +127,8 @@ class MergedList(MergedCall):
             for item in batch_input.items:
                 place = len(self._items)
                 if batcher.idempotent:
-                    place = seen.setdefault(
-                        (tenant, tuple(item) if type(item) is list else item), place
-                    )
+                    key = item if type(item) is str or type(item) is bytes else orjson.dumps(item)
+                    place = seen.setdefault((tenant, key), place)
                 if place == len(self._items):
                     self._items.append(item)
                 places.append(place)
@@ -133,7 +148,8 @@ class MergedList(MergedCall):
         shares = share_usage(listed.counts, weights)
         usages = self._usages(listed.counts, shares, weights)
         for member, (places, counts) in enumerate(zip(self._places, shares, strict=True)):
-            body = batcher.write(listed.head, [listed.rows[place] for place in places], counts)
+            rows = [listed.rows[place] for place in places]
+            body = batcher.reply_for(self._inputs[member], listed.head, rows, counts)
             own = tuple(column[member] for column in columns) if columns else ()
             usage = usages[member]
             if usage is None:

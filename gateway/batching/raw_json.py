@@ -33,6 +33,7 @@ _ID_PREFIX = re.compile(r"[A-Za-z]{1,16}[-_]")
 _CHEAP_BYTES = 2**18
 # An object or a field takes three bytes at least, and two of them count as one value.
 _MIN_DENSE_BYTES = 6 * density.MAX_VALUES
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _EMPTY_LIST = re.compile(rb"[\[\s]+\]")
 # A float32 NaN of either sign, in base64.
 _PACKED_NANS = (b'"AADAf', b'"AADA/')
@@ -69,19 +70,21 @@ def fields_unless_error(raw: bytes) -> Fields:
     return fields
 
 
-def refuse_broken(vectors: Iterable[bytes]) -> None:
-    for vector in vectors:
-        if vector.startswith(b"["):
-            # A search for one byte is much the faster, and a number has neither letter.
-            is_broken = (
-                (b"n" in vector and b"null" in vector)
-                or (b"N" in vector and b"NaN" in vector)
-                or _EMPTY_LIST.match(vector) is not None
-            )
+def refuse_broken(results: Iterable[bytes]) -> None:
+    for result in results:
+        if result.startswith(b"["):
+            # A label may well be "null", so strings are left out before the search is believed.
+            has_gap = _has_gap(result) and _has_gap(_STRING.sub(b"", result))
+            is_broken = has_gap or _EMPTY_LIST.match(result) is not None
         else:
-            is_broken = vector in (b"null", b'""', b"{}") or vector.startswith(_PACKED_NANS)
+            is_broken = result in (b"null", b'""', b"{}") or result.startswith(_PACKED_NANS)
         if is_broken:
             raise BrokenResult("a result is null, empty or not a number")
+
+
+def _has_gap(raw: bytes) -> bool:
+    # A search for one byte is much the faster, and a number has neither letter.
+    return (b"n" in raw and b"null" in raw) or (b"N" in raw and b"NaN" in raw)
 
 
 def in_index_order(rows: Sequence[Fields], count: int, field: str = "index") -> list[Fields]:

@@ -114,6 +114,7 @@ PROFILES = {
             choice_usage=True,
         ),
         Profile("ollama", self_hosted=True, prompt_lists=False),
+        Profile("infinity", max_items=2048, self_hosted=True, prompt_lists=False),
         Profile("generic", self_hosted=True),
     )
 }

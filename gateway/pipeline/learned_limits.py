@@ -39,6 +39,8 @@ class SizeRefusal(NamedTuple):
     about_tokens: bool = False
     # It may as well have been chance, as a 500 or a 429 may.
     doubtful: bool = False
+    # The route for merged calls is missing, so no smaller one would do better.
+    of_any_size: bool = False
 
 
 def size_refusal(status: int, body: bytes) -> SizeRefusal | None:
@@ -136,6 +138,8 @@ class LearnedLimits:
         by_tokens = any(refusal.about_tokens for refusal in refusals)
         measure = Size._fields.index("tokens" if by_tokens else "items")
         largest = max(size[measure] for size in worked)
+        if any(refusal.of_any_size for refusal in refusals):
+            largest = 1
         state.suspect = min((call.size for call in refused), key=lambda size: size[measure])
         # Batches that failed together do not confirm each other.
         later = sum(call.ended_ms >= state.counted_ms for call in refused)

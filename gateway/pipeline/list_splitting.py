@@ -96,7 +96,7 @@ class ListRequest:
         rows = [hit and hit[1] for hit in hits]
         if not missing:
             head, _, counts = hits[0]
-            return Response.cached(self._batcher.write(head, rows, counts))
+            return Response.cached(self._batcher.reply_for(batchable, head, rows, counts))
         whole = len(missing) == len(hits)
         asked = (
             (replace(request, buffered=True), batchable)

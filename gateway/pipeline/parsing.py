@@ -4,7 +4,8 @@ import sys
 
 from gateway.apis.models import model_in_doubtful_body, read_fields
 from gateway.batching import density
-from gateway.batching.base import Json, parse_body
+from gateway.batching.base import Batcher, Json, parse_body
+from gateway.batching.details import NOT_JSON, TOO_LARGE, Unbatchable
 from gateway.batching.items import parse_list_body
 from gateway.batching.lists import ListBatcher
 from gateway.errors import Code, GatewayError
@@ -25,8 +26,12 @@ async def parse(request: Request, *, needs_model: bool) -> None:
     """
     body, api = request.body, request.head.route.api
     is_list = isinstance(api.native, ListBatcher) and not request.head.batching.direct
-    if is_list and await parse_whole(request):
-        return
+    if is_list:
+        try:
+            await parse_whole(request, api.native)
+            return
+        except Unbatchable as refusal:
+            request.unparsable = refusal.detail
     await request.take_turn()
     fields = read_fields(body, api.essential_names)
     if fields is None and needs_model:
@@ -46,36 +51,36 @@ def keep_essentials(request: Request, fields: Json | None) -> None:
         request.parsed.release()
 
 
-async def parse_whole(request: Request) -> bool:
-    """False if the body is not JSON, or would cost too much. Raises GatewayError."""
-    body, batcher = request.body, request.head.route.api.native
-    is_large_list = isinstance(batcher, ListBatcher) and len(body) > _SMALL_BODY_BYTES
+async def parse_whole(request: Request, batcher: Batcher | None) -> None:
+    """Raises Unbatchable if the body is not JSON or would cost too much, or else GatewayError."""
+    body, list_field = request.body, ""
+    if isinstance(batcher, ListBatcher) and batcher.has_plain_items:
+        list_field = batcher.field if len(body) > _SMALL_BODY_BYTES else ""
     await request.take_turn()
-    if is_large_list:
+    if list_field:
         values = density.count_strings(body)
     else:
         values = density.count_values(body) if len(body) <= _MAX_MERGED_BODY_BYTES else sys.maxsize
     if values > density.MAX_VALUES:
-        return False
+        raise Unbatchable(*TOO_LARGE)
     await request.take_turn()
     # This copy is in the merged call, or packed for Redis.
     copy_bytes = min(len(body), _MAX_MERGED_BODY_BYTES)
     size = density.text_bytes(body) + values * density.VALUE_BYTES
     claim = request.parsed = request.claim.another() if request.claim else None
     if claim and not await _take_room(request, claim, size + copy_bytes):
-        return False
+        raise Unbatchable(*TOO_LARGE)
     await request.take_turn()
-    if isinstance(batcher, ListBatcher) and is_large_list:
-        fields, size = parse_list_body(body, batcher.field) or (None, 0)
-    else:
-        fields = parse_body(body)
-    if claim:
-        claim.resize(0 if fields is None else size + copy_bytes)
+    fields = None
+    try:
+        fields, size = parse_list_body(body, list_field) if list_field else (parse_body(body), size)
+    finally:
+        if claim:
+            claim.resize(0 if fields is None else size + copy_bytes)
     if fields is None:
-        return False
+        raise Unbatchable(*NOT_JSON)
     request.fields, request.unparsed = fields, False
     await request.take_turn()
-    return True
 
 
 async def _take_room(request: Request, claim: Claim, size: int) -> bool:

@@ -14,7 +14,6 @@ from gateway.batching.composite.policy import CompositePolicy, MergeDecision, pr
 from gateway.batching.details import (
     COMPOSITE_OFF,
     NOT_JSON,
-    TOO_LARGE,
     UNREADABLE,
     Detail,
     Obstacle,
@@ -107,17 +106,21 @@ class Planner:
             return self._alone(request, target, NOT_JSON)
         if not request.unparsed:
             return self._cache_or_merge(request, target, fields)
-        if isinstance(api.native, ListBatcher):
-            # It would have been parsed already, if it could be.
-            return self._alone(request, target, TOO_LARGE)
+        if request.unparsable and api.native is request.head.route.api.native:
+            return self._alone(request, target, request.unparsable)
         if self.cache or self._batchers(request, api):
             return self._parse_first(request, target)
         return self._alone(request, target, _without_batcher(api))
 
     async def _parse_first(self, request: Request, target: Target) -> Response:
-        if await parse_whole(request) and request.fields:
-            return await self._cache_or_merge(request, target, request.fields)
-        return await self._alone(request, target, TOO_LARGE)
+        try:
+            await parse_whole(request, target.api.native)
+        except Unbatchable as refusal:
+            detail = refusal.detail
+        else:
+            return await self._cache_or_merge(request, target, request.fields or {})
+        # Not in the handler, whose traceback would keep what was parsed for the whole call.
+        return await self._alone(request, target, detail)
 
     def _cache_or_merge(
         self, request: Request, target: Target, fields: Json

@@ -39,15 +39,20 @@ def _quotes_any(error: bytes, items: Iterable[Any]) -> bool:
         text = error.decode(errors="replace")
     words = _NOT_WORD.sub("", text)
     # The gateway's own reading of the error must stay cheap, so only an input's start is sought.
-    openings = (_NOT_WORD.sub("", _text_of(item)[:256])[:_QUOTE_CHARS] for item in items)
+    texts = (_text_of(each) for item in items for each in (item if _is_pair(item) else (item,)))
+    openings = (_NOT_WORD.sub("", text[:256])[:_QUOTE_CHARS] for text in texts)
     return any(len(opening) >= _MIN_QUOTE_CHARS and opening in words for opening in openings)
+
+
+def _is_pair(item: Any) -> bool:
+    return type(item) is list and len(item) == 2 and type(item[0]) is str
 
 
 def _text_of(item: Any) -> str:
     """A text or token list as it is; of a conversation, what its last message says."""
     while isinstance(item, dict | list) and item:
         if isinstance(item, dict):
-            item = item.get("content") or item.get("text")
+            item = item.get("content") or item.get("parts") or item.get("text")
         elif isinstance(item[0], int):
             return str(item[:_QUOTE_CHARS])
         else:

@@ -29,9 +29,6 @@ from gateway.upstream.faults import (
 
 log = structlog.get_logger()
 
-# An upstream too old to have a batch route answers as it would for any unknown path.
-_NO_SUCH_ROUTE = (404, 405, 501)
-
 
 def no_response(
     call: Call, error: GatewayError, source: UpstreamResponse | None, *, idempotent: bool
@@ -110,8 +107,9 @@ def merged_refusal(
     may_be_an_item = fault in (Fault.CONTENT, Fault.SERVER)
     if may_be_an_item and merged.refuses_optional_fields(status, text):
         return Failure(Cause.OPTION, redacted(error)), None
-    if status < 300 or (merged.path_suffix and status in _NO_SUCH_ROUTE):
-        return Failure(Cause.UNUSABLE, redacted(error)), SizeRefusal(doubtful=status < 300)
+    if status < 300 or (merged.reroute and status in merged.no_route_statuses):
+        refusal = SizeRefusal(doubtful=status < 300, of_any_size=status >= 300)
+        return Failure(Cause.UNUSABLE, redacted(error)), refusal
     if may_be_an_item:
         cause = Cause.CONTENT if fault is Fault.CONTENT else Cause.SERVER
         cause = Cause.OUTAGE if status in OUTAGE_STATUSES else cause

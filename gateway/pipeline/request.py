@@ -8,6 +8,7 @@ import msgspec
 
 from gateway.apis.registry import Route
 from gateway.batching.base import Json
+from gateway.batching.details import Detail
 from gateway.batching.usage import Usage
 from gateway.config.file import Upstream
 from gateway.errors import Code, GatewayError
@@ -75,9 +76,8 @@ class RequestHead:
         if upstream.holds_key and self.held_key_refusal:
             raise GatewayError(Code.not_allowed, self.held_key_refusal)
         sent = self.method, self.path, self.headers, self.credentials
-        target = self._targets[upstream.name] = make_target(
-            upstream, self.route.api, *sent, fleet_key
-        )
+        api = self.route.api.on(upstream.profile, self.route.model)
+        target = self._targets[upstream.name] = make_target(upstream, api, *sent, fleet_key)
         return target
 
 
@@ -112,6 +112,8 @@ class Request(msgspec.Struct):
     parsed: Claim | None = None
     # All that is needed of its body has been read, without keeping `fields`.
     unparsed: bool = False
+    # Why its body could not be parsed whole, if that was tried.
+    unparsable: Detail | None = None
     # None until a pool has needed it.
     affinity: Affinity | None = None
     _estimate: Usage | None = None

@@ -42,9 +42,9 @@ async def send(endpoint: Endpoint, call: Call, traceparent: str = "") -> Result:
     """Returns when the upstream's response has ended, or has been handed over as a relay."""
     target, source, result = call.target, None, None
     path = target.path
-    if call.merged and call.merged.path_suffix:
+    if call.merged and call.merged.reroute:
         route, mark, query = path.partition("?")
-        path = route.removesuffix("/") + call.merged.path_suffix + mark + query
+        path = call.merged.reroute(route.removesuffix("/")) + mark + query
     url = endpoint.url.join(path)
     headers = endpoint.authorised(target.api, (*target.headers, *call.headers))
     if traceparent:

@@ -18,8 +18,9 @@ token_inputs = token_lists | st.lists(token_lists, min_size=1, max_size=3)
 indents = st.sampled_from([None, 1])
 
 
-def native_batcher(path):
-    return find_route("POST", path).api.native
+def native_batcher(path, kind="generic"):
+    route = find_route("POST", path)
+    return route.api.on(PROFILES[kind], route.model).native
 
 
 def callers(inputs):
@@ -54,7 +55,8 @@ def load(raw):
 
 def recognise(path, body, kind="generic"):
     parsed = parse_body(body if type(body) is bytes else json.dumps(body).encode())
-    return None if parsed is None else native_batcher(path).recognise(parsed, PROFILES[kind])
+    batcher = native_batcher(path, kind)
+    return batcher.recognise(parsed, PROFILES[kind]) if batcher and parsed is not None else None
 
 
 def merge(path, bodies, kind="generic", tenants=None, **options):
@@ -63,7 +65,7 @@ def merge(path, bodies, kind="generic", tenants=None, **options):
         (batch_input.shared, batch_input.variant) == (inputs[0].shared, inputs[0].variant)
         for batch_input in inputs
     )
-    return native_batcher(path).merge(
+    return native_batcher(path, kind).merge(
         inputs, tenants or ["t"] * len(inputs), PROFILES[kind], **options
     )
 

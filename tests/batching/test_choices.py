@@ -102,7 +102,7 @@ messages = st.fixed_dictionaries({"role": st.sampled_from(["system", "user"]), "
 def test_each_caller_gets_its_own_chat_answer(conversations, total, random):
     shared = {"model": "m", "max_tokens": 5}
     merged = merge(CHAT, [{**shared, "messages": own} for own in conversations], "vllm")
-    assert merged.path_suffix == "/batch"
+    assert merged.reroute(CHAT) == CHAT + "/batch"
     assert json.loads(merged.body) == {**shared, "messages": conversations}
 
     reply = chat_completion(conversations, usage=total)
