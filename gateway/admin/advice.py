@@ -3,7 +3,9 @@
 from collections import Counter
 from typing import Any
 
+from gateway.admin.remedies import remedy
 from gateway.batching.base import SHORT_TOKENS
+from gateway.config.ignorable import may_ignore
 from gateway.pipeline.diagnostics import Diagnostics, KeyPart, cause_of
 
 # By kind: what keeps the requests apart, and what to change. {} is the header's or field's name.
@@ -42,6 +44,11 @@ _PROMPT = (
     "In a composite prompt only the last user message may differ. Move what changes, such as a "
     "date or a name, out of the system prompt and earlier turns.",
 )
+_IGNORABLE = (
+    "The body field {} differs",
+    "A call has one value for it. If a merged call can do without it, add {} to "
+    "BATCHGATE_IGNORE_FIELDS.",
+)
 _SPECIAL = {
     KeyPart("field", "model"): (
         "The body field {} differs",
@@ -49,6 +56,8 @@ _SPECIAL = {
     ),
     KeyPart("field", "messages"): _PROMPT,
     KeyPart("field", "system"): _PROMPT,
+    KeyPart("field", "instructions"): _PROMPT,
+    KeyPart("field", "input"): _PROMPT,
     KeyPart("header", "content-type"): (
         "The header {} differs",
         "It is never ignored. Have all callers send exactly application/json.",
@@ -62,8 +71,8 @@ _SPECIAL = {
 _ALONE = {
     "route": (
         "The route takes no list",
-        "It is passed through, and still counts against the limits. Embeddings, moderations, "
-        "completions and chat are what can merge.",
+        "It is passed through, and still counts against the limits. Some routes merge only when "
+        "BATCHGATE_UPSTREAM_KIND says which server this is.",
     ),
     "composite_off": (
         "Chat requests, with composite prompts off",
@@ -73,8 +82,7 @@ _ALONE = {
     ),
     "body": (
         "The body cannot be merged safely",
-        "Broken JSON and empty or mixed items go alone. So do completions with a seed, and chat "
-        "with tools, images, n, logprobs, stop, seed or a field that the gateway does not know.",
+        "It is passed through unchanged, and its X-Batchgate-Detail names the cause.",
     ),
     "long": (
         "The answers may be long",
@@ -85,6 +93,17 @@ _ALONE = {
         "Composite prompts were failing",
         "The model's replies to this prompt were too often unusable, so merging it is paused. "
         "Lower BATCHGATE_COMPOSITE_MAX_SIZE, or use a model with structured output.",
+    ),
+    "no_saving": (
+        "A composite prompt would have saved no tokens",
+        "These requests share too little text. Put the shared instructions in the system prompt, "
+        "or in a template of 200 characters or more. If calls are what is scarce, set "
+        "BATCHGATE_UPSTREAM_RPM or BATCHGATE_COMPOSITE=always.",
+    ),
+    "drift": (
+        "Audits found that merging changed answers",
+        "This prompt or model goes unmerged for ten minutes. Run `batchgate compare` on these "
+        "requests, then lower the batch size or turn merging off for them.",
     ),
     "sparse": (
         "No similar request was waiting",
@@ -123,7 +142,9 @@ def explain(diagnostics: Diagnostics, now_ms: float, *, has_redis: bool) -> list
     """What keeps batch keys apart, then why requests went alone; the most common first."""
     rows: list[dict[str, Any]] = []
     for part, finding in sorted(diagnostics.findings.items(), key=lambda pair: -pair[1].keys):
-        what, advice = _SPECIAL.get(part) or _DIFFERENCES[part.kind]
+        is_ignorable = part.kind == "field" and may_ignore(part.name)
+        usual = _IGNORABLE if is_ignorable else _DIFFERENCES[part.kind]
+        what, advice = _SPECIAL.get(part, usual)
         rows.append(
             {
                 "cause": part.kind,
@@ -145,10 +166,14 @@ def explain(diagnostics: Diagnostics, now_ms: float, *, has_redis: bool) -> list
             # The usual advice would send the reader the wrong way.
             if cause == "sparse" and any(row.get("merge_keys", 0) * 2 >= count for row in rows):
                 advice = f"The differences above may be why. Otherwise: {advice}"
-            rows.append({"cause": cause, "what": what, "advice": advice, "requests": count})
-            rows[-1]["details"] = [
-                {"detail": str(detail), "requests": requests}
-                for detail, requests in Counter(diagnostics.details).most_common()
-                if cause_of(detail) == cause
-            ]
+            row = {"cause": cause, "what": what, "advice": advice, "requests": count}
+            rows.append(row | {"details": _details(diagnostics, cause)})
     return rows
+
+
+def _details(diagnostics: Diagnostics, cause: str) -> list[dict[str, Any]]:
+    return [
+        {"detail": str(detail), "advice": remedy(detail), "requests": requests}
+        for detail, requests in Counter(diagnostics.details).most_common()
+        if cause_of(detail) == cause
+    ]

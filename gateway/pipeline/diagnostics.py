@@ -122,8 +122,10 @@ class Diagnostics:
 
     def went_alone(self, reason: Reason, detail: Detail | None) -> None:
         self.alone[cause_of(detail) if detail else str(reason)] += 1
-        if detail:
-            self.details[detail] = self.details.pop(detail, 0) + 1
-            if len(self.details) > _MAX_DETAILS:
-                # Callers choose the names, so the common ones must outlast a flood of others.
-                del self.details[min(self.details, key=self.details.__getitem__)]
+        if not detail:
+            return
+        count = self.details.pop(detail, 0)
+        if len(self.details) >= _MAX_DETAILS:
+            # Callers choose the names, so the common ones must outlast a flood of others.
+            del self.details[min(self.details, key=self.details.__getitem__)]
+        self.details[detail] = count + 1

@@ -45,6 +45,7 @@ class Reason(StrEnum):
     UNBATCHABLE = auto()
     ASKED = auto()
     LOSING = auto()
+    NO_SAVING = auto()
     FALLBACK = auto()
     CUT = auto()
     CACHED = auto()
