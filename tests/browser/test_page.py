@@ -75,6 +75,18 @@ async def test_it_names_the_header_that_keeps_requests_apart(launch, tab):
     assert "add x-job-id to BATCHGATE_IGNORE_HEADERS" in await tab.text("#why")
 
 
+async def test_it_names_the_field_that_rules_merging_out(launch, tab):
+    replica = await launch()
+    for text in "ab":
+        await replica.complete(text, {"seed": 1})
+    await replica.send("/v1/rerank", {})
+    await tab.visit(replica.admin)
+    await tab.shows("#why .detail", "2 requests")
+    seed = await tab.text("#why .detail")
+    assert "field: seed" in seed and "add seed to BATCHGATE_IGNORE_FIELDS" in seed
+    await tab.shows("#why", "BATCHGATE_UPSTREAM_KIND=vllm")
+
+
 @pytest.mark.parametrize("policy", ["enforced", "off"])
 async def test_hostile_names_stay_text(launch, upstream, tab, policy):
     # With the Content-Security-Policy off, the script's own care is all that is tested.
@@ -89,6 +101,8 @@ async def test_hostile_names_stay_text(launch, upstream, tab, policy):
     await asyncio.gather(*first, embed_all(replica, ["b"], {"model": model}, tenant=tenant))
     await embed_all(replica, ["a", "b"], {"model": model, field: 1}, tenant=tenant)
     await embed_all(replica, ["a", "b"], tenant=tenant)
+    await embed_all(replica, ["a"], {"<script>window.ran=1</script>": [1]})
+    await tab.shows("#why", "field: <script>window.ran=1</script>")
     await tab.shows("#why", f"The body field {field} differs")
     await tab.shows("#why", "The body field model differs")
     assert tenant in await tab.text("#tenants")
