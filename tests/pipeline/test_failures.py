@@ -167,6 +167,7 @@ async def test_exception_in_one_batch_stops_nothing_else(launch, queue, surprise
     # Every later request with the same head is given the batcher that this one was.
     [head] = replica.gateway.handler._heads._known.values()
     head.route = head.route._replace(api=replace(head.route.api, native=Faulty()))
+    head._targets.clear()
     replies = await asyncio.gather(
         *(replica.embed(x, {"user": "u"}) for x in ("unmergeable", "other"))
     )
