@@ -51,6 +51,7 @@ _COMPARE_SETTINGS = (
     "upstream_timeout_s",
     "upstream_rpm",
     "max_batch_tokens",
+    "ignore_fields",
 )
 
 

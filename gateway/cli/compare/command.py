@@ -11,16 +11,19 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from gateway import __version__
+from gateway.batching.agreement import TOLERANCE
 from gateway.batching.base import Json
 from gateway.cli.compare import display
+from gateway.cli.compare.bodies import Template, is_path
 from gateway.cli.compare.plan import Plan, make_plan
+from gateway.cli.compare.records import InputError
 from gateway.cli.compare.replay import Replay, Tally, UpstreamFailure
 from gateway.cli.compare.results import Prices, make_rows, recommend
-from gateway.cli.compare.samples import InputError, Template, is_path, read_samples
-from gateway.config.endpoints import EndpointConfig
+from gateway.cli.compare.samples import FORMATS, read_samples
+from gateway.config.file import DEFAULT, load_config
 from gateway.config.profiles import Profile
 from gateway.config.settings import PREFIX, SettingError, Settings, load_settings
-from gateway.config.values import Kind, number, split_urls, whole
+from gateway.config.values import Kind, number, whole
 from gateway.telemetry.logs import silenced_logs
 from gateway.upstream.headers import Header
 
@@ -65,7 +68,7 @@ def _header(text: str) -> Header:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file",
-        help="JSON Lines of request bodies or of batch lines, or lines of plain text. - is stdin.",
+        help="CSV, TSV, JSON or JSON Lines of texts or of requests, or lines of text. - is stdin.",
     )
     parser.add_argument(
         "--dry-run",
@@ -73,14 +76,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Show the number of calls and the first merged one, and send nothing.",
     )
     parser.add_argument("--json", action="store_true", help="Print JSON in place of the table.")
+    _add_file_flags(parser.add_argument_group("the file").add_argument)
     _add_request_flags(parser.add_argument_group("the requests").add_argument)
     _add_comparison_flags(parser.add_argument_group("the comparison").add_argument)
 
 
+def _add_file_flags(add: Callable[..., object]) -> None:
+    add("--column", metavar="NAME", help="The column or field of the text, if there are several.")
+    add("--label-column", metavar="NAME", help="Score each round against the labels in this one.")
+    add("--format", choices=FORMATS, help="Default: by the file's name, or else its content.")
+
+
 def _add_request_flags(add: Callable[..., object]) -> None:
-    add("--model", type=_text, help="Needed for plain text. In JSON Lines, replaces the model.")
-    add("--system", type=_text, metavar="TEXT", help="The system prompt for plain text.")
-    add("--max-tokens", type=_typed(whole(1)), metavar="N", help="The output limit for plain text.")
+    add("--model", type=_text, help="Needed for texts. In requests, replaces the model.")
+    add("--system", type=_text, metavar="TEXT", help="The system prompt for texts.")
+    add("--max-tokens", type=_typed(whole(1)), metavar="N", help="The output limit for texts.")
     add("--path", type=_path, help="The route, such as /v1/moderations. Default: by the requests.")
     add(
         "--header",
@@ -125,7 +135,7 @@ def _add_comparison_flags(add: Callable[..., object]) -> None:
     add(
         "--tolerance",
         type=_typed(number(0)),
-        default=0.01,
+        default=TOLERANCE,
         metavar="X",
         help="How far vectors (relative to their length) or scores may differ. Default: 0.01.",
     )
@@ -156,21 +166,25 @@ def run(args: argparse.Namespace) -> int:
 
 def _compare(args: argparse.Namespace) -> None:
     chosen = _settings(args)
-    settings, profile = _gateway_settings(chosen, args.concurrency), _profile(chosen)
+    settings = _gateway_settings(chosen, args.concurrency)
+    profile = _profile(settings)
     template = Template(
-        args.path, args.model, args.system, args.max_tokens, anthropic=profile.kind == "anthropic"
+        *(args.path, args.model, args.system, args.max_tokens, profile),
+        *(args.column, args.label_column, args.format),
     )
-    samples = read_samples(args.file, template)
+    samples, notes = read_samples(args.file, template)
     plan = make_plan(samples[: args.limit], settings, profile, args.sizes, args.mode)
+    if args.label_column and plan.route.api.operation in ("embeddings", "rerank"):
+        raise InputError(f"--label-column: {plan.path} answers with numbers, not with a label")
     prices = _prices(args, plan)
-    facts = display.overview(plan, len(samples))
+    facts = display.overview(plan, len(samples), notes)
     if args.dry_run:
         facts |= display.dry_run(plan)
         _show(args, facts, [*display.overview_lines(facts), *display.dry_run_lines(facts)])
         return
     print(*display.overview_lines(facts), sep="\n", file=sys.stderr)
     tallies, schema_refused = asyncio.run(_replay(plan, chosen.upstream_api_key, args))
-    rows = make_rows(plan, tallies, prices, args.tolerance)
+    rows = make_rows(plan, tallies, prices, args.tolerance, args.label_column or "")
     recommendation = recommend(plan, rows, args.margin)
     facts |= {
         "schema_refused": schema_refused,
@@ -196,6 +210,7 @@ def _gateway_settings(chosen: Settings, concurrency: int) -> Settings:
         upstream_timeout_s=chosen.upstream_timeout_s,
         upstream_rpm=chosen.upstream_rpm,
         max_batch_tokens=chosen.max_batch_tokens,
+        ignore_fields=chosen.ignore_fields,
         max_in_flight=concurrency,
         adaptive=False,
         max_wait_ms=0,
@@ -205,7 +220,7 @@ def _gateway_settings(chosen: Settings, concurrency: int) -> Settings:
 
 
 def _profile(settings: Settings) -> Profile:
-    profile = EndpointConfig(split_urls(settings.upstream_url)[0]).profile(settings.upstream_kind)
+    profile = load_config(settings, {}).upstreams[DEFAULT].profile
     return replace(profile, max_tokens=settings.max_batch_tokens or profile.max_tokens)
 
 

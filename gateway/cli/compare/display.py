@@ -45,12 +45,13 @@ def _clip(text: str) -> str:
     return f'"{printable(text[:_SHOWN_CHARS])}{"..." if len(text) > _SHOWN_CHARS else ""}"'
 
 
-def overview(plan: Plan, in_file: int) -> Json:
+def overview(plan: Plan, in_file: int, notes: Sequence[str]) -> Json:
     return {
         "path": plan.path,
         "mode": plan.batcher.mode,
         "requests": len(plan.samples),
         "requests_in_file": in_file,
+        "notes": list(notes),
         "unbatchable_lines": [
             sample.line for place, sample in enumerate(plan.samples) if place not in plan.inputs
         ],
@@ -59,6 +60,7 @@ def overview(plan: Plan, in_file: int) -> Json:
 
 
 def overview_lines(facts: Json) -> Iterator[str]:
+    yield from map(printable, facts["notes"])
     count = facts["requests"]
     which = f"{count} requests"
     if count < facts["requests_in_file"]:
@@ -96,6 +98,9 @@ def report_lines(
     rows: Sequence[Row], recommendation: Recommendation, *, schema_refused: bool
 ) -> Iterator[str]:
     table = [_HEADINGS, *map(_cells, rows)]
+    if rows[0].labelled:
+        scores = ["correct", *(_share(row.accuracy, row.labelled) for row in rows)]
+        table = [(*cells, score) for cells, score in zip(table, scores, strict=True)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *cells in table:
         yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
@@ -128,8 +133,12 @@ def _cells(row: Row) -> tuple[str, ...]:
         f"{row.wall_s:.1f}",
         str(row.fallbacks),
         str(len(row.failures)),
-        "-" if row.agreement is None else f"{row.agreement:.1%} of {row.compared}",
+        _share(row.agreement, row.compared),
     )
+
+
+def _share(share: float | None, count: int) -> str:
+    return "-" if share is None else f"{share:.1%} of {count}"
 
 
 def _differs(one: Disagreement) -> str:

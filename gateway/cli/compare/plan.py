@@ -8,7 +8,10 @@ from msgspec import structs
 
 from gateway.apis.registry import Route, find_route
 from gateway.batching.base import Batcher, BatchInput, MergedCall
-from gateway.cli.compare.samples import InputError, InputRequest, route_of
+from gateway.batching.details import Unbatchable
+from gateway.cli.compare.bodies import route_of
+from gateway.cli.compare.records import InputError
+from gateway.cli.compare.samples import InputRequest
 from gateway.config.file import DEFAULT, Tenant, load_config
 from gateway.config.profiles import Profile
 from gateway.config.settings import Settings
@@ -72,9 +75,13 @@ def make_plan(
     """Raises InputError if there is nothing to compare."""
     path = route_of(samples[0].path)
     route = find_route("POST", path)
-    for batcher in (route.api.native, route.api.composite):
-        if batcher is None or mode not in (None, batcher.mode):
-            continue
+    api = route.api.on(profile, route.model)
+    batchers = [
+        each
+        for each in (api.native, api.composite)
+        if each and each.works_on(profile) and mode in (None, each.mode)
+    ]
+    for batcher in batchers:
         recognised = enumerate(batcher.recognise(sample.body, profile) for sample in samples)
         if inputs := {
             place: structs.replace(each, short=True) for place, each in recognised if each
@@ -84,8 +91,7 @@ def make_plan(
         kind = f"as {mode} " if mode else ""
         raise InputError(
             f"none of these requests to {path} can be merged {kind}on an upstream of kind "
-            f"{profile.kind}: the route, a field (such as tools or stop) or a value (such as a "
-            "max_tokens that is not a whole number) rules it out. See docs/composite.md"
+            f"{profile.kind}. {_obstacle(batchers, samples[0], profile)}"
         )
     alone = Round(1, settings, [[place] for place in range(len(samples))])
     plan = Plan(samples, route, batcher, profile, inputs, [alone, alone])
@@ -104,6 +110,15 @@ def make_plan(
             "items (for chat, the last user message), and fit a call together"
         )
     return plan
+
+
+def _obstacle(batchers: Sequence[Batcher], sample: InputRequest, profile: Profile) -> str:
+    try:
+        for batcher in batchers:
+            batcher.read_request(sample.body, profile)
+    except Unbatchable as refusal:
+        return f"Line {sample.line} is kept alone by {refusal.detail}. See docs/requests.md"
+    return "Check --path and --upstream-kind against docs/providers.md"
 
 
 def _batches(plan: Plan, settings: Settings) -> list[list[int]]:

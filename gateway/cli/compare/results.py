@@ -1,12 +1,13 @@
 """From what came back to figures, disagreements and a recommendation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gateway.batching.agreement import describe, distance
 from gateway.batching.base import SHORT_TOKENS
+from gateway.cli.compare.labels import is_correct
 from gateway.cli.compare.plan import Plan
 from gateway.cli.compare.replay import Tally
 from gateway.config.settings import PREFIX
@@ -56,6 +57,11 @@ class Row:
     compared: int
     agreement: float | None
     disagreements: list[Disagreement]
+    # The answers that were scored against the user's labels, and the share of them that were right.
+    labelled: int
+    accuracy: float | None
+    # The accuracy of the worse unmerged round on the same requests.
+    unmerged_accuracy: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +72,9 @@ class Recommendation:
 
 
 def make_rows(
-    plan: Plan, tallies: Sequence[Tally], prices: Prices | None, tolerance: float
+    plan: Plan, tallies: Sequence[Tally], prices: Prices | None, tolerance: float, label_column: str
 ) -> list[Row]:
-    rows = []
+    rows, scores = [], [_scores(plan, tally, label_column) for tally in tallies]
     for number, tally in enumerate(tallies):
         pairs = _comparable(tallies[0], tally) if number else []
         disagreements = [
@@ -84,6 +90,7 @@ def make_rows(
         ]
         latencies = sorted(outcome.latency_ms for outcome in tally.outcomes.values())
         failed = sorted(place for place, one in tally.outcomes.items() if one.answer is None)
+        unmerged = [_accuracy(alone, scores[number]) for alone in scores[:2]]
         row = Row(
             name=("alone", "alone again")[number] if number < 2 else f"merged by {tally.size}",
             size=tally.size,
@@ -100,9 +107,28 @@ def make_rows(
             compared=len(pairs),
             agreement=1 - len(disagreements) / len(pairs) if pairs else None,
             disagreements=disagreements,
+            labelled=len(scores[number]),
+            accuracy=_accuracy(scores[number], scores[number]),
+            unmerged_accuracy=min((each for each in unmerged if each is not None), default=None),
         )
         rows.append(row)
     return rows
+
+
+def _scores(plan: Plan, tally: Tally, label_column: str) -> dict[int, bool]:
+    """Whether each labelled request's answer is right. A merged round has only merged answers."""
+    return {
+        place: is_correct(outcome.answer, label, label_column)
+        for place, outcome in tally.outcomes.items()
+        if (label := plan.samples[place].label) is not None
+        and outcome.answer is not None
+        and (outcome.merged or tally.size == 1)
+    }
+
+
+def _accuracy(scores: dict[int, bool], places: Iterable[int]) -> float | None:
+    known = [scores[place] for place in places if place in scores]
+    return sum(known) / len(known) if known else None
 
 
 def _comparable(reference: Tally, tally: Tally) -> list[tuple[int, Any, Any]]:
@@ -136,7 +162,7 @@ def recommend(plan: Plan, rows: Sequence[Row], margin_points: float) -> Recommen
         )
         return Recommendation(False, off, [reason])
     safe: list[Row] = []
-    reasons = []
+    reasons, objection = [], None
     # The gateway also sends calls smaller than its cap, so no size counts after one that failed.
     for row in merged:
         if trouble := _outage(plan, alone, row):
@@ -150,12 +176,23 @@ def recommend(plan: Plan, rows: Sequence[Row], margin_points: float) -> Recommen
         safe.append(row)
     if not safe:
         return Recommendation(False, off, reasons)
-    best = safe[-1] if native else min(reversed(safe), key=lambda row: _spending(row) or 0)
+    # A composite size also fails if it costs more than not merging.
+    best = next((row for row in reversed(safe) if native or _payoff(alone, row)[0]), safe[-1])
+    if best is not safe[-1]:
+        objection = f"At size {safe[-1].size}, merging saves nothing."
+        reasons.append(objection)
+    # A size that was not tried, or not judged, is no reason for a cap.
+    cap_name = f"{PREFIX}MAX_BATCH_SIZE" if native else f"{PREFIX}COMPOSITE_MAX_SIZE"
+    cap = {cap_name: str(best.size)} if objection else {}
     reasons.insert(0, _agreement(best, usual) + f" It takes {best.calls} calls for {alone.calls}.")
     if best.compared < _AMPLE_SAMPLE:
         reasons.append(f"This rests on only {best.compared} answers: try a few hundred.")
+    if alone.accuracy == 0:
+        reasons.append("No unmerged answer matched its label: check that the two are worded alike.")
+    if not cap:
+        reasons.append(f"No size failed, but none above {best.size} was judged: see --sizes.")
     if native:
-        return Recommendation(True, {f"{PREFIX}MAX_BATCH_SIZE": str(best.size)}, reasons)
+        return Recommendation(True, cap, reasons)
     pays, about_cost = _payoff(alone, best)
     reasons.insert(1, about_cost)
     if not pays:
@@ -167,8 +204,7 @@ def recommend(plan: Plan, rows: Sequence[Row], margin_points: float) -> Recommen
             f"{alone.latency_p50_ms:.0f} ms alone), so auto will merge them only while a request "
             "limit holds them up. If waiting is no matter, use always.",
         )
-    settings = {f"{PREFIX}COMPOSITE": "auto", f"{PREFIX}COMPOSITE_MAX_SIZE": str(best.size)}
-    return Recommendation(True, settings, reasons)
+    return Recommendation(True, {f"{PREFIX}COMPOSITE": "auto"} | cap, reasons)
 
 
 def _outage(plan: Plan, alone: Row, row: Row) -> str | None:
@@ -187,6 +223,9 @@ def _objection(row: Row, usual: float, margin_points: float) -> str | None:
         return f"At size {row.size}, {row.fallbacks} requests had to be sent again alone."
     if round(100 * (usual - row.agreement), 6) > margin_points:
         return _agreement(row, usual)
+    right, before = row.accuracy or 0, row.unmerged_accuracy or 0
+    if round(100 * (before - right), 6) > margin_points:
+        return f"At size {row.size}, {right:.1%} of answers are right, against {before:.1%} alone."
     return None
 
 

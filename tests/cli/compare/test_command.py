@@ -16,7 +16,7 @@ def is_merged(body):
 
 
 @pytest.mark.parametrize("kind", ["generic", "anthropic"])
-async def test_reports_what_each_size_costs_and_recommends_the_best(compare, upstream, kind):
+async def test_reports_what_each_size_costs_and_recommends_no_needless_cap(compare, upstream, kind):
     flags = ("--json", "--upstream-kind", kind, "--upstream-api-key", "sk-1")
     result = await compare(LINES, *PLAIN, *PRICES, "--price-cached", "0.5", *flags)
     assert result.status == 0
@@ -27,10 +27,7 @@ async def test_reports_what_each_size_costs_and_recommends_the_best(compare, ups
     assert result.column("output_tokens") == [16, 16, 96, 96, 96]
     assert result.column("cost")[-1] == pytest.approx((100 + 450 + 4 * 96) / 1e6)
     assert result.column("agreement") == [None, 1, 1, 1, 1]
-    assert result.json["recommendation"]["settings"] == {
-        "BATCHGATE_COMPOSITE": "auto",
-        "BATCHGATE_COMPOSITE_MAX_SIZE": "16",
-    }
+    assert result.json["recommendation"]["settings"] == {"BATCHGATE_COMPOSITE": "auto"}
     request, _ = upstream.calls[0]
     if kind == "anthropic":
         assert (request.path, request.headers["x-api-key"]) == ("/v1/messages", "sk-1")
@@ -134,7 +131,9 @@ async def test_only_requests_that_the_gateway_would_merge_are_merged(compare):
         (['{"input": "a"}', '{"input": "b"}', "c"], ("--limit", "2"), "line 3"),
         (LINES, (), "give --model"),
         (["one"], PLAIN, "no two"),
-        (LINES, ("--model", "m", "--path", "/v1/responses"), "none of these"),
+        (LINES, ("--model", "m", "--path", "/v1/audio/speech"), "none of these"),
+        (['{"messages": [{"role": "user", "content": "a"}], "stop": "b"}'], (), "kept alone by"),
+        (['{"input": "a", "y": 1}'] * 2, ("--label-column", "y"), "not with a label"),
         (LINES, (*PLAIN, "--price-input", "1"), "--price-output"),
         (LINES, (*PLAIN, "--sizes", "500"), "at most 100"),
         (LINES, (*PLAIN, "--upstream-kind", "nobody"), "BATCHGATE_UPSTREAM_KIND"),
@@ -185,3 +184,48 @@ async def test_a_rate_limit_is_waited_out_and_a_refused_line_is_listed(compare, 
     upstream.script = script
     row = (await compare(LINES, *PLAIN, "--json")).json["rounds"][0]
     assert (row["calls"], row["failures"]) == (17, {"1": "HTTP 400 too long"})
+
+
+async def test_native_batches_that_all_agree_need_no_setting(compare):
+    result = await compare(LINES, "--model", "m", "--path", "/v1/embeddings", "--json")
+    advice = result.json["recommendation"]
+    assert (advice["merge"], advice["settings"]) == (True, {})
+
+
+async def test_each_round_is_scored_against_the_users_labels(compare, upstream):
+    def answer(item, batch_size):
+        return "No." if item == "text 0" or (item, batch_size) == ("text 1", 16) else "Yes."
+
+    upstream.answer = answer
+    table = ["gold,review", *(f"yes,{text}" for text in LINES[:-1]), f",{LINES[-1]}"]
+    flags = (*PLAIN, "--column", "review", "--label-column", "gold")
+    result = await compare(table, *flags, "--json")
+    assert result.column("labelled") == [15] * 5
+    assert result.column("accuracy") == pytest.approx([14 / 15] * 4 + [13 / 15])
+    assert "yes" not in json.dumps([body for _, body in upstream.calls])
+    assert "86.7% of 15" in (await compare(table, *flags)).out
+
+
+async def test_a_size_that_gets_more_labels_wrong_fails_though_it_agrees_enough(compare, upstream):
+    lone = itertools.count()
+
+    def answer(item, batch_size):
+        if batch_size == 1:
+            # Two that are wrong anyway vary from run to run.
+            return f"guess {next(lone)}" if item in LINES[:2] else "yes"
+        return "no" if item in LINES[:3] else "yes"
+
+    upstream.answer = answer
+    table = ["gold,review", *(f"yes,{text}" for text in LINES[:8])]
+    table += [f",{text}" for text in LINES[8:]]
+    flags = ("--column", "review", "--label-column", "gold", "--margin", "10", "--sizes", "16")
+    result = await compare(table, *PLAIN, *flags)
+    assert "62.5% of answers are right, against 75.0% alone" in result.out
+    assert result.out.endswith("BATCHGATE_COMPOSITE=off\n")
+
+
+async def test_ignored_fields_apply_as_in_the_gateway(compare):
+    lines = [json.dumps({"model": "m", "input": text, "user": text}) for text in LINES]
+    assert (await compare(lines)).status == 2
+    result = await compare(lines, "--ignore-fields", "user", "--json")
+    assert result.column("calls") == [16, 16, 2, 1]

@@ -1,10 +1,14 @@
+import csv
+import io
 import json
-import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from gateway.batching.agreement import answer_in, distance
-from gateway.cli.compare.samples import InputError, Template, read_samples
+from gateway.cli.compare.bodies import Template
+from gateway.cli.compare.records import InputError
+from gateway.cli.compare.samples import read_samples
 
 TEXTS = ["café", "one\u2028line"]
 BODIES = [{"model": "m", "messages": [{"role": "user", "content": text}]} for text in TEXTS]
@@ -23,15 +27,16 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, form, encoding
     lines = [x if form == "text" else json.dumps(x, ensure_ascii=False) for x in FORMS[form]]
     path = tmp_path / "requests"
     path.write_bytes((gap.join(lines) + gap).encode(encoding))
-    assert [sample.body for sample in read_samples(str(path), Template(model="m"))] == BODIES
+    samples, _ = read_samples(str(path), Template(model="m"))
+    assert [sample.body for sample in samples] == BODIES
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"\n \n", "has no requests"),
-        (b'{"input": "a"}\n[1]', "line 2 is not a standard JSON object"),
-        (b'{"input": "a"}\n{"text": "b"}', "line 2 is not a request"),
+        (b'{"input": "a"}\n[1]', "line 2 is neither a JSON object nor a text"),
+        (b'{"input": "a"}\n{"text": "b"}', "line 2 is for /v1/chat"),
         (b'{"messages": "hello"}', "line 1 has messages that are not a list"),
         (b'{"input": "a"}\n{"prompt": "b"}', "line 2 is for /v1/completions"),
         (b'{"url": "v1/embeddings", "body": {"input": "a"}}', "line 1 has a url"),
@@ -51,25 +56,110 @@ def test_a_missing_file_is_named(tmp_path):
         read_samples(str(tmp_path / "absent"), Template())
 
 
-def chat(text):
-    return {"id": text, "choices": [{"message": {"content": text}}]}
+def read(folder, name, content, **options):
+    (folder / name).write_bytes(content.encode())
+    return read_samples(str(folder / name), Template(model="m", **options))
+
+
+def texts_of(samples):
+    return [each.body["messages"][-1]["content"] for each in samples.requests]
+
+
+CELLS = st.text("ab é日,;|\t\"'\n", min_size=1, max_size=12).map(str.strip).filter(bool)
+
+
+@given(
+    rows=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5),
+    delimiter=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    names=st.permutations(["id", "review", "gold"]),
+)
+def test_a_table_reads_back_as_it_was_written(tmp_path, rows, delimiter, quoting, names):
+    out = io.StringIO()
+    writer = csv.DictWriter(out, names, delimiter=delimiter, quoting=quoting)
+    writer.writeheader()
+    writer.writerows({"id": 1, "review": text, "gold": label} for text, label in rows)
+    samples = read(tmp_path, "t.csv", out.getvalue(), column="review", label_column="gold")
+    assert list(zip(texts_of(samples), [r.label for r in samples.requests], strict=True)) == rows
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "expected"),
+    ("name", "content"),
     [
-        (chat("yes\n"), chat(" yes"), 0),
-        (chat("yes"), chat("Yes"), math.inf),
-        (chat('{"a": 1, "b": 2}'), chat('{"b":2,"a":1}'), 0),
-        ({"choices": [{"text": "a"}]}, {"choices": [{"text": "b"}]}, math.inf),
-        ([[3, 4]], [[3.0, 3.5]], 0.1),
-        ([[3, 4]], [[3, 4, 0]], math.inf),
-        ({"embeddings": {"float": [[0, 2]]}}, {"embeddings": {"float": [[0, 1]]}}, 0.5),
-        ({"results": [{"hate": 0.25}]}, {"results": [{"hate": 0.5}]}, 0.25),
-        ({"results": [{"flagged": True}]}, {"results": [{"flagged": False}]}, math.inf),
+        ("t.csv", 'Exported today\n\nid,review\n1,"Good, cheap"\n2,Bad'),
+        ("t.csv", 'Review,\nid,review\n1,"Good, cheap"\n,\n2,Bad\n3,'),
+        ("t.csv", "sep=;\nid; Review \n1;Good, cheap\n2;Bad"),
+        ("t.csv", 'id, review\n1, "Good, cheap"\n\ufeffid, review\n2, Bad'),
+        ("t.csv", 'id,review\n1,"Good, cheap",\n2,Bad,'),
+        ("t.csv", ',review,,\n0,"Good, cheap",,\n1,Bad'),
+        ("t.csv", "review\nGood, cheap\nBad"),
+        ("t.tsv", 'id\treview\n"1" a\tGood, cheap\n2\tBad'),
+        ("t.txt", "id\treview\n1\tGood, cheap\n2\tBad"),
+        ("t.jsonl", '{"review": "Good, cheap"}\n{"review": NaN}\n{"Review": "Bad"}'),
+        ("t.jsonl", '{\n "review": "Good, cheap"\n},\n{\n "review": "Bad"\n}'),
+        ("t", '[\n{"input": 1, "review": "Good, cheap"}, {"input": 2, "review": "Bad"}]'),
+        ("t.json", '{"count": 2, "data": [{"review": "Good, cheap"}, {"review": "Bad"}]}'),
     ],
 )
-def test_how_far_apart_two_replies_are(first, second, expected):
-    answers = [answer_in(json.dumps(reply).encode()) for reply in (first, second)]
-    assert None not in answers
-    assert distance(*answers) == pytest.approx(expected)
+def test_records_as_people_save_them(tmp_path, name, content):
+    assert texts_of(read(tmp_path, name, content, column="review")) == ["Good, cheap", "Bad"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", 'review\n"Good, cheap"\nBad'),
+        ("t.json", '["Good, cheap", "Bad"]'),
+        ("t.jsonl", '{"review": "Good, cheap"}\n{"review": "Bad"}'),
+        ("t.txt", "Good, cheap\nBad"),
+    ],
+)
+def test_a_file_with_nothing_but_texts_needs_no_column(tmp_path, name, content):
+    assert texts_of(read(tmp_path, name, content)) == ["Good, cheap", "Bad"]
+
+
+def test_what_was_left_out_is_said_and_lines_are_the_files_own(tmp_path):
+    samples = read(tmp_path, "t.csv", 'Title\nid,text\n1,"a\nb"\n2,\n3,c', column="text")
+    assert [each.line for each in samples.requests] == [3, 6]
+    assert samples.notes == [
+        "The header is line 2. Rows above it were left out: 1.",
+        "Left out for having no text: 1, first line 5.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "message"),
+    [
+        ("t.csv", "id,text\n1,a", None, '"id", "text": choose the text with --column'),
+        ("t.csv", "id;text\n1;a", "review", 'no header with a column "review": it has "id", "t'),
+        ("t.csv", "text,text\na,b", "text", "2 columns named"),
+        ("t.csv", "id,text,gold\n1,a,x\n2,Good, cheap,", "text", "4 cells at line 3"),
+        ("t.csv", "text,gold\na,x\n(1 row)", "text", "1 cells at line 3"),
+        ("t.csv", 'id,text\n1,"open\n2,b', "text", "quote out of place in the row at line 2"),
+        ("t.csv", "It broke in a week.\nFine.", None, "may not be a header"),
+        ("t.csv", "Reviews\nid,text\n1,a\n2,b", None, "may not be a header"),
+        ("t.txt", "id,text\n1,a\n2,b", None, "looks like a table"),
+        ("t.txt", '{"id": 1, "text": "a"}', None, "looks like JSON"),
+        ("t.jsonl", '{"input": "a", "output": "b"}', None, "choose one with --column"),
+        ("t.json", '[{"text": "a"}, {"txt": "b"}]', "text", 'item 2 has no column "text"'),
+        ("t.jsonl", '{"text": ["a"]}', "text", "where a text should be"),
+        ("t.jsonl", '{"text": "\\ud800"}', "text", "surrogate"),
+        ("t.XLSX", "PK", "text", ".xlsx file: save the sheet as CSV"),
+    ],
+)
+def test_what_would_have_to_be_guessed_is_refused(tmp_path, name, content, column, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, name, content, column=column)
+
+
+def test_the_format_can_be_given(tmp_path):
+    samples = read(tmp_path, "t.csv", "id,text\n1,a\n2,b", format="text")
+    assert texts_of(samples) == ["id,text", "1,a", "2,b"]
+
+
+def test_a_label_beside_a_request_is_not_sent(tmp_path):
+    line = json.dumps(BODIES[0] | {"label": 1})
+    [request], _ = read(tmp_path, "t.jsonl", line, label_column="label")
+    assert (request.body, request.label) == (BODIES[0], "1")
+    with pytest.raises(InputError, match='no labels in a column "gold"'):
+        read(tmp_path, "t.jsonl", line, label_column="gold")
