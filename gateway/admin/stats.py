@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway import __version__
 from gateway.admin.advice import explain
+from gateway.admin.audits import audits
 from gateway.admin.controllers import controllers
 from gateway.admin.history import Snapshot
 from gateway.admin.state import GatewayState
@@ -50,6 +51,7 @@ def stats(gateway: GatewayState) -> Json:
         ],
         "upstreams": [_upstream(gateway, name) for name in gateway.pipeline.planners],
         "tenants": _tenants(gateway),
+        "audits": audits(gateway.pipeline.auditor, metrics, now_ms()),
         "not_merged": explain(gateway.pipeline.diagnostics, now_ms(), has_redis=has_redis),
     }
 

@@ -151,6 +151,11 @@ class Settings:
         "or whenever eligible.",
     )
     composite_max_size: int = _setting(whole(1, 100), "16", "Items in a composite prompt.")
+    audit_rate: float = _setting(
+        number(0, 1),
+        "0",
+        "The share of merged requests that are also sent alone, in the background, and compared.",
+    )
     cache_ttl_s: float = _setting(number(0), "0", "Keep repeatable results this long. 0: no cache.")
     cache_mb: float = _setting(
         number(0.001), "64", "The cache's size for each upstream, in a replica and again in Redis."

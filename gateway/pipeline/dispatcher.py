@@ -214,15 +214,16 @@ class Dispatcher:
             flow = flow._replace(request_ms=group.quarantine.spacing_ms)
         tokens = group.rules.base_tokens + sum(member.input.tokens for member in members)
         timeout_ms = max(member.request.queue_timeout_ms for member in members)
-        return await self._permit_for(flow, group.rules.scope, tokens, timeout_ms)
+        return await self.permit_for(flow, group.rules.scope, tokens, timeout_ms)
 
     async def permit_again(self, call: Call, timeout_ms: float) -> Permit:
         """For a call's next attempt. Raises GatewayError."""
         flow = retry_flow([request.flow for request in call.requests])
         scope = call.permit.group.rules.scope if call.permit else ""
-        return await self._permit_for(flow, scope, estimated_tokens(call), timeout_ms)
+        return await self.permit_for(flow, scope, estimated_tokens(call), timeout_ms)
 
-    async def _permit_for(self, flow: Flow, scope: str, tokens: int, timeout_ms: float) -> Permit:
+    async def permit_for(self, flow: Flow, scope: str, tokens: int, timeout_ms: float) -> Permit:
+        """For a call that is not a request's first. Raises GatewayError."""
         now = now_ms()
         waiter = Waiter(
             *(permit_group(flow, scope), flow, 1, tokens, now),

@@ -45,6 +45,7 @@ class Reason(StrEnum):
     UNBATCHABLE = auto()
     ASKED = auto()
     LOSING = auto()
+    DRIFT = auto()
     NO_SAVING = auto()
     FALLBACK = auto()
     CUT = auto()

@@ -13,6 +13,7 @@ from gateway.errors import Code, GatewayError, NeverSent
 from gateway.pipeline import allowed_models
 from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.aliases import Names, rename
+from gateway.pipeline.auditor import Auditor
 from gateway.pipeline.budget import OWN_STALL_MS, Budget, budget_bytes
 from gateway.pipeline.diagnostics import Diagnostics
 from gateway.pipeline.keep_warm import keep_warm
@@ -42,6 +43,7 @@ class Pipeline:
         self.admission = AdmissionControl(int(settings.max_queued_mb * MB))
         self._sweeper: asyncio.TimerHandle | None = None
         self.diagnostics = Diagnostics()
+        self.auditor = Auditor(settings.audit_rate, self.budget, recorder)
         # By the name of their upstream.
         self.planners: dict[str, Planner] = {}
         # Those of upstreams that have left the config, and may still have requests.
@@ -245,11 +247,13 @@ class Pipeline:
             self._publish_endpoints()
 
     def drain(self) -> None:
-        """From now on no request waits for others to join its batch."""
+        """From now on no request waits for others to join its batch, and none is audited."""
+        self.auditor.cancel()
         for planner in self._all_planners():
             planner.dispatcher.scheduler.drain()
 
     async def stop(self) -> None:
+        await self.auditor.stop()
         if self._sweeper:
             self._sweeper.cancel()
         for task in self._keep_warm.values():

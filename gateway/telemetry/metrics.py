@@ -59,6 +59,7 @@ class Metrics:
             (self.queue_timeouts, PRIORITIES),
             (self.fallbacks, _FALLBACKS),
             (self.cache_lookups, ("hit", "miss")),
+            (self.drifts, ("native", "composite")),
             (self.config_reloads, ("applied", "rejected")),
         ):
             for value in values:
@@ -146,6 +147,12 @@ class Metrics:
         self.fallbacks = counter(
             "batchgate.fallbacks", "Times that work was sent again, by reason.", Label("reason")
         )
+        self.audits = counter(
+            "batchgate.audits",
+            "Merged answers that were compared with lone ones.",
+            *(Label("mode"), Label("result")),
+        )
+        self.drifts = counter("batchgate.drifts", "Times that audits found drift.", Label("mode"))
         self._calls_saved = gauge("batchgate.calls_saved", "Calls saved, net of retries.")
         self._tokens_saved = gauge(
             "batchgate.tokens_saved", "An estimate of tokens saved, net of retries."

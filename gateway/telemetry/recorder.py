@@ -162,6 +162,17 @@ class Recorder:
         """A keep-warm probe is a call that answers no request."""
         self.metrics.calls_saved.value -= 1
 
+    def audit_called(self, input_tokens: int) -> None:
+        """An audit's call answers no request, so it comes off the savings."""
+        self.metrics.calls_saved.value -= 1
+        self.metrics.tokens_saved.value -= input_tokens
+
+    def audited(self, mode: str, result: str) -> None:
+        self.metrics.audits[mode, result].value += 1
+
+    def drifted(self, mode: str) -> None:
+        self.metrics.drifts[mode].value += 1
+
     def timed_out(self, priority: int) -> None:
         self.metrics.queue_timeouts[PRIORITIES[priority]].value += 1
 

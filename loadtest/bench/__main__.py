@@ -9,6 +9,7 @@ from time import monotonic
 
 from loadtest.bench import (
     adaptive,
+    audits,
     composite,
     generated,
     limited,
@@ -51,6 +52,7 @@ ROWS: dict[str, Callable[[Rig, RunLength], Awaitable[Result]]] = {
     "composite-long": composite.long_answers,
     "composite-short": composite.short_answers,
     "composite-garbled": composite.garbled,
+    "audits": audits.audits,
     "scale": scale.scale,
     "memory": overhead.memory,
     "peers": peers.peers,
