@@ -1,7 +1,7 @@
 # Each target sets up the virtual environment it needs. Pass options as ARGS="...".
 PYTHON ?= python3
 
-.PHONY: test lint demo bench chaos fairness fuzz test-postgres test-real test-deploy test-browser
+.PHONY: test lint demo bench chaos fairness fuzz test-postgres test-real test-clients test-deploy test-browser
 
 test: .venv/installed
 	.venv/bin/python -m pytest $(ARGS)
@@ -27,6 +27,9 @@ test-postgres: .venv/installed
 test-real: .venv/installed
 	.venv/bin/python -m tests.real $(ARGS)
 
+test-clients: .venv-clients/installed
+	.venv-clients/bin/python -m pytest -o testpaths=tests/clients $(ARGS)
+
 test-deploy: .venv/installed
 	.venv/bin/python -m pytest tests/deploy $(ARGS)
 
@@ -37,6 +40,7 @@ test-browser: .venv/installed
 .venv-demo/installed: EXTRA = demo
 .venv-bench/installed: EXTRA = bench
 .venv-fuzz/installed: EXTRA = fuzz
+.venv-clients/installed: EXTRA = clients
 
 %/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("batchgate needs Python 3.11 or later: run make PYTHON=python3.11")'
