@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import msgspec
 
-from gateway.batching.details import UNREADABLE, Unbatchable
+from gateway.batching.details import Unbatchable
 from gateway.batching.tokens import safely_under
 from gateway.batching.usage import Usage
 from gateway.config.profiles import Profile
@@ -164,11 +164,9 @@ class Batcher(ABC):
         """A new body, as `to_input` is to see it."""
         return {name: value for name, value in body.items() if name not in ignored}
 
+    @abstractmethod
     def to_input(self, body: Json, profile: Profile) -> BatchInput:
         """Leaves `body` as it is. Raises Unbatchable, with the cause, if it must go alone."""
-        if batch_input := self.recognise(body, profile):
-            return batch_input
-        raise Unbatchable(*UNREADABLE)
 
     @abstractmethod
     def merge(
