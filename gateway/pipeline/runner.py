@@ -375,6 +375,8 @@ class BatchRunner:
     ) -> None:
         response.mode = _MODES[self._group.batcher.mode] if size > 1 else Mode.DIRECT
         response.reason, response.batch_id, response.batch_size = self._reason, self.permit.id, size
+        if self._group.must_save and member.first_call_size == 1 < len(self.members):
+            response.reason = Reason.NO_SAVING
         response.first_batch_size = member.first_call_size or 1
         response.call_ms = now_ms() - self._began_ms
         self._owner.deliver(member, response, pause_ms, self._sample)

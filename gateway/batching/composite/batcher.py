@@ -144,7 +144,7 @@ class CompositeBatcher(Batcher, ReplyShape):
         self.constrain(body, schema if constrained else None, wanted)
 
         context = ReplyContext(
-            shared,
+            [(each.ignored or {}) | shared for each in inputs],
             wanted.tool,
             Expected(parts, wanted.schema, output_limit(shared), output_limit(body)),
             [size + base_tokens // len(inputs) for size in sizes],

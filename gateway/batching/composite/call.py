@@ -26,8 +26,8 @@ _REFUSAL_STATUSES = (400, 422, 500, 501)
 class ReplyContext(NamedTuple):
     """What the readers of a reply need to know about the members of its call."""
 
-    # Their requests without the items.
-    shared: Json
+    # Each one's request without its item.
+    requests: list[Json]
     # The name of the tool that they force, if any.
     tool: str
     expected: Expected
@@ -48,14 +48,14 @@ class ReplyShape(ABC):
     """How one API writes its replies."""
 
     @abstractmethod
-    def content(self, reply: Json, context: ReplyContext) -> str:
+    def content(self, reply: Json, tool: str) -> str:
         """The model's text, or its arguments to the forced tool.
 
         Raises SplitError if it refused, was filtered, stopped oddly or did anything else.
         """
 
     @abstractmethod
-    def reply_for(self, reply: Json, answer: str, context: ReplyContext) -> Json:
+    def reply_for(self, reply: Json, answer: str, request: Json, tool: str) -> Json:
         """One member's reply without its usage. Unknown fields may tell of others: none is kept."""
 
     def demux(self, context: ReplyContext) -> Demux:
@@ -73,11 +73,13 @@ class CompositeCall(MergedCall):
 
     def split(self, raw: bytes, headers: Mapping[str, str]) -> list[Part | None]:
         reply, context = as_object(raw_json.decode(raw_json.VALUE, raw)), self._context
-        answers = read_answers(self._shape.content(reply, context), context.expected)
+        answers = read_answers(self._shape.content(reply, context.tool), context.expected)
         lengths = {member: len(answer) for member, answer in answers.items()}
         parts: list[Part | None] = [None] * len(context.input_weights)
         for member, usage in context.share(reply.get("usage"), lengths).items():
-            own = self._shape.reply_for(reply, answers[member], context)
+            own = self._shape.reply_for(
+                reply, answers[member], context.requests[member], context.tool
+            )
             if usage is not None:
                 own["usage"] = usage
             parts[member] = Part(msgspec.json.encode(own), read_usage(usage))

@@ -108,18 +108,18 @@ class Chat(CompositeBatcher):
         elif body.get("response_format") != _JSON_MODE:
             body.pop("response_format", None)
 
-    def content(self, reply: Json, context: ReplyContext) -> str:
-        if context.tool:
-            return _arguments(reply.get("choices"), context.tool)
+    def content(self, reply: Json, tool: str) -> str:
+        if tool:
+            return _arguments(reply.get("choices"), tool)
         return _choice_text(reply.get("choices"), "message")
 
-    def reply_for(self, reply: Json, answer: str, context: ReplyContext) -> Json:
+    def reply_for(self, reply: Json, answer: str, request: Json, tool: str) -> Json:
         message: Json = {"role": "assistant", "content": answer, "refusal": None}
         reason = "stop"
-        if context.tool:
+        if tool:
             [theirs] = reply["choices"]
             call_id = _own_call_id(theirs["message"]["tool_calls"][0].get("id"))
-            function = {"name": context.tool, "arguments": answer}
+            function = {"name": tool, "arguments": answer}
             message["content"] = None
             message["tool_calls"] = [{"id": call_id, "type": "function", "function": function}]
             # OpenAI ends a call of a named tool with "stop", where others say "tool_calls".

@@ -74,20 +74,20 @@ class Messages(CompositeBatcher):
         if config:
             body["output_config"] = config
 
-    def content(self, reply: Json, context: ReplyContext) -> str:
-        if not context.tool:
+    def content(self, reply: Json, tool: str) -> str:
+        if not tool:
             _check_end(reply)
             return visible_text(reply.get("content"))
         if reply.get("stop_reason") != "tool_use":
             _check_end(reply)
-        arguments = as_json(_tool_use(reply, context.tool).get("input"))
+        arguments = as_json(_tool_use(reply, tool).get("input"))
         return unfinished(arguments) if reply.get("stop_reason") in _CUT_OFF else arguments
 
-    def reply_for(self, reply: Json, answer: str, context: ReplyContext) -> Json:
-        if not context.tool:
+    def reply_for(self, reply: Json, answer: str, request: Json, tool: str) -> Json:
+        if not tool:
             return _message(reply, [{"type": "text", "text": answer}], "end_turn")
-        call_id = own_id(_tool_use(reply, context.tool).get("id"), "toolu_")
-        block = {"type": "tool_use", "id": call_id, "name": context.tool}
+        call_id = own_id(_tool_use(reply, tool).get("id"), "toolu_")
+        block = {"type": "tool_use", "id": call_id, "name": tool}
         return _message(reply, [block | {"input": msgspec.Raw(answer)}], "tool_use")
 
     def demux(self, context: ReplyContext) -> Demux:

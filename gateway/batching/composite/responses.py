@@ -5,17 +5,18 @@ from typing import Any, ClassVar
 from gateway.batching.base import BatchInput, Json, SplitError
 from gateway.batching.composite import formats
 from gateway.batching.composite.batcher import CompositeBatcher
-from gateway.batching.composite.call import ReplyContext, as_object, own_head, own_id
+from gateway.batching.composite.call import as_object, own_head, own_id
 from gateway.batching.composite.formats import AnswerFormat, known_object
 from gateway.batching.details import Obstacle, Unbatchable
 from gateway.config.profiles import Profile
 
-# A Response repeats its request's settings. These are the same for the call as for each member.
+# A Response repeats its request's settings. IGNORE_FIELDS may have kept these out of the call.
+_CALLERS_OWN = ("metadata", "user", "safety_identifier", "prompt_cache_key")
 _KEPT = (
-    *("object", "created_at", "completed_at", "model", "service_tier", "instructions", "metadata"),
+    *("object", "created_at", "completed_at", "model", "service_tier", "instructions"),
     *("temperature", "top_p", "top_logprobs", "reasoning", "truncation", "background", "store"),
     *("tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "previous_response_id"),
-    *("user", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
+    *("prompt_cache_retention", *_CALLERS_OWN),
 )
 _PLAIN_TEXT = {"type": "text"}
 _JSON_MODE = {"type": "json_object"}
@@ -94,7 +95,7 @@ class Responses(CompositeBatcher):
         if text:
             body["text"] = text
 
-    def content(self, reply: Json, context: ReplyContext) -> str:
+    def content(self, reply: Json, tool: str) -> str:
         cause = as_object(reply.get("incomplete_details") or {}).get("reason")
         ending = reply.get("status"), cause
         is_usable = ending in (("completed", None), ("incomplete", "max_output_tokens"))
@@ -105,7 +106,7 @@ class Responses(CompositeBatcher):
             raise SplitError("the reply was refused, or is not text")
         return "".join(part["text"] for part in parts)
 
-    def reply_for(self, reply: Json, answer: str, context: ReplyContext) -> Json:
+    def reply_for(self, reply: Json, answer: str, request: Json, tool: str) -> Json:
         part = {"type": "output_text", "text": answer, "annotations": [], "logprobs": []}
         message = {
             "id": own_id(_answer_item(reply).get("id"), "msg_"),
@@ -114,15 +115,20 @@ class Responses(CompositeBatcher):
             "status": "completed",
             "content": [part],
         }
-        return own_head(reply, _KEPT, "resp_") | {
-            "status": "completed",
-            "error": None,
-            "incomplete_details": None,
-            "output": [message],
-            # The call had a format and a limit of its own.
-            "text": {"format": _PLAIN_TEXT} | (context.shared.get("text") or {}),
-            "max_output_tokens": context.shared.get("max_output_tokens"),
-        }
+        own = {name: request[name] for name in _CALLERS_OWN if request.get(name) is not None}
+        return (
+            own_head(reply, _KEPT, "resp_")
+            | own
+            | {
+                "status": "completed",
+                "error": None,
+                "incomplete_details": None,
+                "output": [message],
+                # The call had a format and a limit of its own.
+                "text": {"format": _PLAIN_TEXT} | (request.get("text") or {}),
+                "max_output_tokens": request.get("max_output_tokens"),
+            }
+        )
 
 
 def _message(item: Any) -> Json:

@@ -91,6 +91,22 @@ def test_the_key_names_the_prompt_and_not_the_item():
     assert key != prompt_key(CHAT.batch_input("a", temperature=1, top_p=1))
 
 
+def decide_for(policy, texts):
+    return [policy.decide("k", CHAT.batch_input(text, max_tokens=4), 0) for text in texts]
+
+
+def test_short_items_under_a_short_prompt_cannot_save():
+    assert set(decide_for(CompositePolicy(), ["a", "b"])) == {MergeDecision.NO_SAVING}
+
+
+@pytest.mark.parametrize("template", [RULES + " {}", "{} " + RULES])
+def test_long_items_stop_waiting_for_each_other_until_a_template_shows(template):
+    policy = CompositePolicy()
+    unlike = decide_for(policy, [f"{n} " * 200 for n in range(20)])
+    assert (unlike[0], unlike[-1]) == (MergeDecision.MERGE, MergeDecision.NO_SAVING)
+    assert set(decide_for(policy, map(template.format, range(40)))[1:]) == {MergeDecision.MERGE}
+
+
 def test_one_broken_stream_pauses_its_prompt():
     policy = CompositePolicy()
     policy.observe_break("k", 0)

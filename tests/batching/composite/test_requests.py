@@ -66,6 +66,36 @@ def test_what_would_lose_its_meaning_goes_alone(api, fields):
     assert api.batch_input("a", **fields) is None
 
 
+@pytest.mark.parametrize(
+    ("api", "fields", "detail"),
+    [
+        (CHAT, {"logit_bias": {"secret": 5}}, "field: logit_bias"),
+        (CHAT, {"max_tokens": "secret"}, "field: max_tokens"),
+        (CHAT, {"temperature": 2**70}, "field: temperature"),
+        (CHAT, {"stream_options": {"include_usage": True}}, "field: stream_options"),
+        (CHAT, {"tool_choice": "required"}, "field: tool_choice"),
+        (CHAT, {"response_format": {"type": "secret"}}, "field: response_format"),
+        (CHAT, {"schema": "secret"}, "field: response_format.json_schema.schema"),
+        (CHAT, {"schema": {"properties": {"secret": {"if": {}}}}}, "schema: if"),
+        (CHAT, {"messages": [{"role": "assistant", "content": "a"}]}, "items: messages"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": "a", "name": "x"}]},
+            "field: messages.name",
+        ),
+        (MESSAGES, {"max_tokens": None}, "field: max_tokens"),
+        (MESSAGES, {"output_config": {"budget": 1}}, "field: output_config.budget"),
+        (
+            MESSAGES,
+            {"item": [{"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}]},
+            "field: messages.content.cache_control",
+        ),
+    ],
+)
+def test_a_refusal_names_its_cause(api, fields, detail):
+    assert api.detail(**fields) == detail
+
+
 def test_fields_that_ask_for_nothing_do_not_matter():
     assert CHAT.batch_input("a", n=1, stop=None, tools=[], store=False, presence_penalty=0.0)
 

@@ -1,10 +1,14 @@
-"""Requests and scripted replies of both APIs, and what a caller makes of its stream."""
+"""Requests and scripted replies of each API, and what a caller makes of its stream."""
 
 import json
+import re
 from contextlib import suppress
+
+import pytest
 
 from gateway.apis.registry import find_route
 from gateway.batching.base import SplitError
+from gateway.batching.details import Unbatchable
 from gateway.config.profiles import PROFILES
 
 
@@ -13,6 +17,7 @@ def composite_batcher(path):
 
 
 GENERIC = PROFILES["generic"]
+LABEL = {"type": "object", "properties": {"label": {"type": "string"}}, "required": ["label"]}
 RULES = " ".join(f"Rule {n}: weigh what the buyer says about point {n}." for n in range(40))
 
 
@@ -26,9 +31,27 @@ def cut_up(sequence, cuts):
     return [sequence[edges[i] : edges[i + 1]] for i in range(len(edges) - 1)]
 
 
+def whole_messages(body):
+    """What a composite call asks under each id, with any template filled in as it says."""
+    instruction, _, items = (
+        turn["content"] for turn in (body.get("messages") or body["input"])[-3:]
+    )
+    found = re.match(
+        r"Several [^\n]* in place of (\S+):\n<(\w+)>\n(.*)\n</\2>\n", instruction, re.S
+    )
+    start, end = found[3].split(found[1]) if found else ("", "")
+    return {key: start + part + end for key, part in json.loads(items).items()}
+
+
 class Api:
-    def batch_input(self, text, profile=GENERIC, **fields):
-        return self.batcher.recognise(self.request(text, **fields), profile)
+    def detail(self, item="a", profile=GENERIC, **fields):
+        """Why this request goes alone."""
+        with pytest.raises(Unbatchable) as refusal:
+            self.batcher.read_request(self.request(item, **fields), profile)
+        return str(refusal.value.detail)
+
+    def batch_input(self, item, profile=GENERIC, **fields):
+        return self.batcher.recognise(self.request(item, **fields), profile)
 
     def merge(self, texts, profile=GENERIC, minimal=False, **fields):
         inputs = [self.batch_input(text, profile, **fields) for text in texts]
@@ -138,7 +161,98 @@ class MessagesApi(Api):
         return "".join(event["delta"]["text"] for event in deltas)
 
 
-CHAT, MESSAGES = ChatApi(), MessagesApi()
+class ResponsesApi(Api):
+    batcher = composite_batcher("/v1/responses")
+    cut_off, filtered = "max_output_tokens", "content_filter"
+
+    def request(self, item, schema=None, **fields):
+        if schema is not None:
+            spec = {"type": "json_schema", "name": "own", "strict": True, "schema": schema}
+            fields["text"] = {"format": spec}
+        head = {"model": "m", "instructions": "Label it.", "store": False, "max_output_tokens": 100}
+        return head | {"input": item} | fields
+
+    def schema(self, body):
+        return body.get("text", {}).get("format", {}).get("schema")
+
+    def reply(self, content, end=None, thought=None):
+        summary = [{"type": "summary_text", "text": thought}]
+        part = {"type": "output_text", "text": content, "annotations": []}
+        message = {"type": "message", "id": "msg_1", "role": "assistant", "content": [part]}
+        usage = {"input_tokens": 1001, "output_tokens": 503, "total_tokens": 1504}
+        usage["input_tokens_details"] = {"cached_tokens": 400, "cache_write_tokens": 0}
+        usage["output_tokens_details"] = {"reasoning_tokens": 100}
+        head = {"id": "resp_1", "object": "response", "created_at": 1, "model": "m", "usage": usage}
+        return head | {
+            "status": "incomplete" if end else "completed",
+            "incomplete_details": end and {"reason": end},
+            "output": [{"type": "reasoning", "id": "rs_1", "summary": summary}, message],
+            "output_text": thought,
+            "text": {"format": {"type": "json_schema", "name": "answers", "schema": {}}},
+            "max_output_tokens": 5000,
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": True,
+        }
+
+    def text(self, reply):
+        [message] = reply["output"]
+        [part] = message["content"]
+        return part["text"]
+
+
+class ChatToolApi(ChatApi):
+    def request(self, text, schema=LABEL, tool=(), **fields):
+        function = {"name": "own", "description": "Note it.", "parameters": schema} | dict(tool)
+        forced = {"tool_choice": {"type": "function", "function": {"name": "own"}}}
+        forced["tools"] = [{"type": "function", "function": function}]
+        return super().request(text, **forced | fields)
+
+    def schema(self, body):
+        return body["tools"][0]["function"]["parameters"]
+
+    def reply(self, content, end="tool_calls", thought=None, names=("own",), call_id="call_1"):
+        reply = super().reply(thought, end, thought)
+        reply["choices"][0]["message"]["tool_calls"] = [
+            {"id": call_id, "type": "function", "function": {"name": name, "arguments": content}}
+            for name in names
+        ]
+        return reply
+
+    def call(self, reply):
+        [call] = reply["choices"][0]["message"]["tool_calls"]
+        return call["id"], call["function"]["name"]
+
+    def text(self, reply):
+        return reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"]
+
+
+class MessagesToolApi(MessagesApi):
+    def request(self, text, schema=LABEL, tool=(), **fields):
+        own = {"name": "own", "description": "Note it.", "input_schema": schema} | dict(tool)
+        forced = {"tools": [own], "tool_choice": {"type": "tool", "name": "own"}}
+        return super().request(text, **forced | fields)
+
+    def schema(self, body):
+        return body["tools"][0]["input_schema"]
+
+    def reply(self, content, end="tool_use", thought=None, names=("own",)):
+        reply = super().reply(thought or "", end, thought)
+        use = {"type": "tool_use", "id": "toolu_1", "input": json.loads(content)}
+        reply["content"] += [use | {"name": name} for name in names]
+        return reply
+
+    def call(self, reply):
+        [block] = reply["content"]
+        return block["id"], block["name"]
+
+    def text(self, reply):
+        return json.dumps(reply["content"][0]["input"])
+
+
+CHAT, MESSAGES, RESPONSES = ChatApi(), MessagesApi(), ResponsesApi()
+CHAT_TOOL, MESSAGES_TOOL = ChatToolApi(), MessagesToolApi()
+# Those that stream.
 APIS = [CHAT, MESSAGES]
 
 
