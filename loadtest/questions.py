@@ -108,7 +108,8 @@ def chat(
     **fields: Any,
 ) -> Question:
     """`words` must be the upstream's `answer_words`."""
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": text})
     request = post(CHAT_PATH, {"model": MODEL, "messages": messages, **fields}, headers)
     answer = answers.completion(text, words)
     if fields.get("stream"):

@@ -51,6 +51,7 @@ ROWS: dict[str, Callable[[Rig, RunLength], Awaitable[Result]]] = {
     "pool": pool.pool,
     "composite-long": composite.long_answers,
     "composite-short": composite.short_answers,
+    "composite-template": composite.template,
     "composite-garbled": composite.garbled,
     "audits": audits.audits,
     "scale": scale.scale,

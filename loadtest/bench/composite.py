@@ -9,7 +9,7 @@ from loadtest.bench.row import Result, RunLength, at_least, at_most
 from loadtest.command import Figure
 from loadtest.load import caller_pool, open_loop
 from loadtest.processes import Gateway
-from loadtest.questions import Workload, chat, endless
+from loadtest.questions import Question, Workload, chat, endless
 from loadtest.rig import Rig, Simulated
 from loadtest.simulated.answers import CHARS_PER_TOKEN
 from loadtest.simulated.behaviour import Behaviour
@@ -18,6 +18,8 @@ CHAT_MODEL = Behaviour(
     call_ms=20, prefill_ms_per_token=0.05, decode_ms_per_token=10, track_items=True
 )
 SHARED_PROMPT = "Sort the message under one label. ".ljust(1000 * CHARS_PER_TOKEN, "x")
+RULES = " ".join(f"Rule {n}: weigh point {n}." for n in range(200))
+TEMPLATE = RULES[: 1000 * CHARS_PER_TOKEN - 11] + "\n\nMessage: "
 # Example prices, relative to an input token.
 OUTPUT_PRICE = 4.0
 CACHED_PRICE = 0.1
@@ -41,10 +43,29 @@ def _labels() -> Workload:
     return endless(chat, system=SHARED_PROMPT, max_tokens=4)
 
 
+def _in_template(text: str) -> Question:
+    return chat(TEMPLATE + text, system="", max_tokens=4)
+
+
+def _fewer_prompt_tokens(merged: Usage, unmerged: Usage) -> Figure:
+    prompt, off_prompt = merged.per_request("prompt_tokens"), unmerged.per_request("prompt_tokens")
+    return Figure(
+        "prompt tokens a request",
+        f"{1 - prompt / off_prompt:.0%} fewer ({prompt:.0f} and {off_prompt:.0f})",
+        "at least 80% fewer",
+        prompt <= 0.2 * off_prompt,
+    )
+
+
 async def _steady_usage(
-    upstream: Simulated, gateway: Gateway, callers: int, settle_s: float, duration_s: float
+    upstream: Simulated,
+    gateway: Gateway,
+    workload: Workload,
+    callers: int,
+    settle_s: float,
+    duration_s: float,
 ) -> Usage:
-    async with caller_pool([gateway.port], _labels(), callers, ramp_s=0.2) as load:
+    async with caller_pool([gateway.port], workload, callers, ramp_s=0.2) as load:
         await asyncio.sleep(settle_s)
         before = await upstream.counts()
         tally = (await load.watch(duration_s)).all_served()
@@ -87,20 +108,16 @@ async def short_answers(rig: Rig, length: RunLength) -> Result:
     for mode in ("off", "auto"):
         upstream = await rig.simulated(replace(CHAT_MODEL, calls_per_s=5))
         gateway = await rig.gateway(upstream, COMPOSITE=mode, UPSTREAM_RPM=300)
-        usages.append(await _steady_usage(upstream, gateway, 128, 2.5, max(4, length.seconds(8))))
+        usages.append(
+            await _steady_usage(upstream, gateway, _labels(), 128, 2.5, max(4, length.seconds(8)))
+        )
     off, auto = usages
-    prompt, off_prompt = auto.per_request("prompt_tokens"), off.per_request("prompt_tokens")
     output, off_output = auto.per_request("output_tokens"), off.per_request("output_tokens")
     rates = f"times unmerged ({auto.served_per_s:.1f} and {off.served_per_s:.1f} requests/s)"
     return Result(
         [
             at_least("throughput", auto.served_per_s / off.served_per_s, 10, rates),
-            Figure(
-                "prompt tokens a request",
-                f"{1 - prompt / off_prompt:.0%} fewer ({prompt:.0f} and {off_prompt:.0f})",
-                "at least 80% fewer",
-                prompt <= 0.2 * off_prompt,
-            ),
+            _fewer_prompt_tokens(auto, off),
             Figure("output tokens a request", f"{output:.1f}, and {off_output:.1f} unmerged"),
             *(
                 Figure(
@@ -116,11 +133,30 @@ async def short_answers(rig: Rig, length: RunLength) -> Result:
     )
 
 
+async def template(rig: Rig, length: RunLength) -> Result:
+    """A 1,000-token template in one user message; `auto`; 128 callers; simulated, with no cap"""
+    usages = []
+    for mode in ("off", "auto"):
+        upstream = await rig.simulated(CHAT_MODEL)
+        gateway = await rig.gateway(upstream, COMPOSITE=mode)
+        workload = endless(_in_template)
+        usages.append(await _steady_usage(upstream, gateway, workload, 128, 2, length.seconds(5)))
+    off, auto = usages
+    rates = f"{auto.served_per_s:.0f}, and {off.served_per_s:.0f} unmerged"
+    return Result(
+        [
+            _fewer_prompt_tokens(auto, off),
+            Figure("requests a call", f"{1 / auto.per_request('calls'):.1f}"),
+            Figure("requests/s", rates),
+        ]
+    )
+
+
 async def garbled(rig: Rig, length: RunLength) -> Result:
     """`auto` on a simulated model that garbles 80% of composite replies; 32 callers"""
     upstream = await rig.simulated(replace(CHAT_MODEL, garbled_share=0.8))
     gateway = await rig.gateway(upstream, COMPOSITE="auto")
-    usage = await _steady_usage(upstream, gateway, 32, 4, length.seconds(9))
+    usage = await _steady_usage(upstream, gateway, _labels(), 32, 4, length.seconds(9))
     total = (await upstream.counts())["garbled"]
     return Result(
         [

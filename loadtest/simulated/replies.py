@@ -1,6 +1,7 @@
 """Turns a request body into the work it causes and the reply it earns, in OpenAI's shapes."""
 
 import random
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from loadtest.simulated.behaviour import Behaviour
 
 MAX_DIMENSIONS = 8192
 MAX_CACHED_PROMPTS = 1000
+_TEMPLATE = re.compile(r"<message_template>\n(.*)\[USER_TEXT\](.*)\n</message_template>", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -95,7 +97,7 @@ class ChatModel:
 
     def complete(self, request: dict[str, Any], behaviour: Behaviour) -> Work:
         texts = [_text_of(message) for message in request["messages"]]
-        composite = _composite_items(request, texts[-1])
+        composite = _composite_items(request, texts)
         work = Work(
             list(composite.values()) or texts[-1:],
             sum(map(count_tokens, texts)),
@@ -137,14 +139,18 @@ def _text_of(message: dict[str, Any]) -> str:
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
-def _composite_items(request: dict[str, Any], last_text: str) -> dict[str, str]:
-    """Ids to texts, if the last message is such an object and the schema asks for those ids."""
+def _composite_items(request: dict[str, Any], texts: list[str]) -> dict[str, str]:
+    """Ids to whole messages, if the last message maps ids that the schema asks for."""
     try:
         ids = request["response_format"]["json_schema"]["schema"]["required"]
-        items = orjson.loads(last_text)
+        items = orjson.loads(texts[-1])
     except (KeyError, TypeError, ValueError):
         return {}
-    return items if isinstance(items, dict) and set(items) == set(ids) else {}
+    if not isinstance(items, dict) or set(items) != set(ids):
+        return {}
+    template = _TEMPLATE.search("".join(texts[-3:-2]))
+    start, end = template.groups() if template else ("", "")
+    return {key: f"{start}{part}{end}" for key, part in items.items()}
 
 
 def _usage(work: Work) -> dict[str, Any]:
