@@ -17,6 +17,8 @@ _ROUTES = paths.BY_ITEMS_FIELD | {
     "content": "/v1beta/models/{}:embedContent",
     "requests": "/v1beta/models/{}:batchEmbedContents",
 }
+# The routes that score documents against a query, and their names for the two.
+_PAIRS = {"/rerank": ("query", "documents"), "/score": ("text_1", "text_2")}
 _RESPONSES = "/v1/responses"
 # These tell a Responses body from an embeddings one, which also has an `input`.
 _RESPONSES_FIELDS = ("instructions", "text", "max_output_tokens", "store", "tools", "temperature")
@@ -41,6 +43,7 @@ class Template(NamedTuple):
     label_column: str | None = None
     # None: by the file's name and content.
     format: str | None = None
+    query: str | None = None
 
     @property
     def chat_path(self) -> str:
@@ -126,7 +129,13 @@ def from_text(text: str, template: Template) -> tuple[str, Json]:
     api = route.api.on(template.profile, route.model)
     if template.system and not api.composite:
         raise InputError(f"is for {route_of(path)}, which takes no --system")
-    body = api.example(text, template.system)
+    pair = _PAIRS.get(api.path)
+    if bool(pair) != bool(template.query):
+        need = "which scores it against a query: give" if pair else "which takes no"
+        raise InputError(f"is for {route_of(path)}, {need} --query")
+    body = (
+        {pair[0]: template.query, pair[1]: [text]} if pair else api.example(text, template.system)
+    )
     if template.max_tokens:
         is_responses = api.output_limits[:1] == (("max_output_tokens",),)
         body["max_output_tokens" if is_responses else "max_tokens"] = template.max_tokens

@@ -28,6 +28,7 @@ from gateway.telemetry.logs import silenced_logs
 from gateway.upstream.headers import Header
 
 _MAX_REQUESTS = 50_000
+_NO_LABEL = re.compile("embed|rerank|score|moderations", re.IGNORECASE)
 _HEADER = re.compile(r"([A-Za-z0-9_-]+): *([ -~]*)")
 
 
@@ -91,6 +92,7 @@ def _add_request_flags(add: Callable[..., object]) -> None:
     add("--model", type=_text, help="Needed for texts. In requests, replaces the model.")
     add("--system", type=_text, metavar="TEXT", help="The system prompt for texts.")
     add("--max-tokens", type=_typed(whole(1)), metavar="N", help="The output limit for texts.")
+    add("--query", type=_text, metavar="TEXT", help="What texts are reranked or scored against.")
     add("--path", type=_path, help="The route, such as /v1/moderations. Default: by the requests.")
     add(
         "--header",
@@ -170,11 +172,11 @@ def _compare(args: argparse.Namespace) -> None:
     profile = _profile(settings)
     template = Template(
         *(args.path, args.model, args.system, args.max_tokens, profile),
-        *(args.column, args.label_column, args.format),
+        *(args.column, args.label_column, args.format, args.query),
     )
     samples, notes = read_samples(args.file, template)
     plan = make_plan(samples[: args.limit], settings, profile, args.sizes, args.mode)
-    if args.label_column and plan.route.api.operation in ("embeddings", "rerank"):
+    if args.label_column and _NO_LABEL.search(plan.route.api.path):
         raise InputError(f"--label-column: {plan.path} answers with numbers, not with a label")
     prices = _prices(args, plan)
     facts = display.overview(plan, len(samples), notes)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from gateway.batching.base import Json
+from gateway.cli.compare.bodies import route_of
 from gateway.cli.compare.plan import Plan
 from gateway.cli.compare.results import Disagreement, Recommendation, Row
 
@@ -75,11 +76,13 @@ def overview_lines(facts: Json) -> Iterator[str]:
 
 def dry_run(plan: Plan) -> Json:
     batch = next(batch for batch in plan.rounds[2].batches if len(batch) > 1)
+    merged = plan.merge(batch)
     return {
         "rounds": [{"size": round_.size, "calls": len(round_.batches)} for round_ in plan.rounds],
         "first_merged_call": {
             "lines": [plan.samples[place].line for place in batch],
-            "body": json.loads(plan.merge(batch).body),
+            "path": merged.reroute(route_of(plan.path)) if merged.reroute else plan.path,
+            "body": json.loads(merged.body),
         },
     }
 
@@ -89,7 +92,8 @@ def dry_run_lines(facts: Json) -> Iterator[str]:
         name = "alone" if round_["size"] == 1 else f"merged by {round_['size']}"
         yield f"  {name:<16}{round_['calls']:>6} call{'s' * (round_['calls'] != 1)}"
     call = facts["first_merged_call"]
-    yield f"\nThe first merged call, for lines {', '.join(map(str, call['lines']))}:"
+    lines = ", ".join(map(str, call["lines"]))
+    yield f"\nThe first merged call, to {call['path']}, for lines {lines}:"
     yield from map(printable, json.dumps(call["body"], indent=2, ensure_ascii=False).split("\n"))
     yield "\nNothing was sent."
 

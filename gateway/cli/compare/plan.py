@@ -8,6 +8,7 @@ from msgspec import structs
 
 from gateway.apis.registry import Route, find_route
 from gateway.batching.base import Batcher, BatchInput, MergedCall
+from gateway.batching.composite.partition import partition
 from gateway.batching.details import Unbatchable
 from gateway.cli.compare.bodies import route_of
 from gateway.cli.compare.records import InputError
@@ -134,5 +135,11 @@ def _batches(plan: Plan, settings: Settings) -> list[list[int]]:
             places[entry] = place
             queue.add(entry, 0)
     merged = [[places[entry] for entry in permit.members] for permit in queue.flush(0)]
+    if plan.batcher.mode == "composite":
+        merged = [
+            [batch[at] for at in call]
+            for batch in merged
+            for call in partition([plan.inputs[place] for place in batch], plan.profile)
+        ]
     queued = set(places.values())
     return merged + [[place] for place in range(len(plan.samples)) if place not in queued]

@@ -135,10 +135,10 @@ def _to_request(record: Record, template: Template) -> InputRequest | None:
         value = dict(value)
         if template.label_column and (name := find_name(template.label_column, value)):
             label = _label(value.pop(name))
-        is_for_texts = template.system or template.max_tokens
+        is_for_texts = template.system or template.max_tokens or template.query
         if not template.column and is_request(value) and not (is_for_texts and len(value) == 1):
             if is_for_texts:
-                raise InputError("is a request: --system and --max-tokens are for texts")
+                raise InputError("is a request: --system, --max-tokens and --query are for texts")
             return _checked(InputRequest(record.line, *from_request(value, template), label))
         value = _text_in(value, template.column)
     elif type(value) is not str:
