@@ -24,6 +24,7 @@ from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.config.settings import MB, Settings
 from gateway.pipeline.admission import AdmissionControl
+from gateway.pipeline.auditor import Auditor
 from gateway.pipeline.cache import Cache, entry_name
 from gateway.pipeline.call import Call
 from gateway.pipeline.diagnostics import Diagnostics
@@ -59,6 +60,7 @@ class Planner:
         admission: AdmissionControl,
         recorder: Recorder,
         diagnostics: Diagnostics,
+        auditor: Auditor,
     ) -> None:
         self.upstream, self.profile = upstream, upstream.profile
         self.dispatcher = Dispatcher(upstream, settings, admission, recorder)
@@ -71,7 +73,7 @@ class Planner:
         # Requests and WebSockets that are using this upstream.
         self.open_requests = 0
         self._settings, self._diagnostics = settings, diagnostics
-        self._composite_policy = CompositePolicy()
+        self._composite_policy, self._auditor = CompositePolicy(), auditor
         self.dispatcher.watchers.append(self._follow_slots)
         self._follow_slots()
 
@@ -143,8 +145,8 @@ class Planner:
         """A call of one, in the caller's own task. Raises GatewayError."""
         dispatcher, permit, result = self.dispatcher, None, None
         began_ms = sent_ms = now_ms()
-        # In the other two cases, what asked for this call still holds the parsed body.
-        if request.parsed and not (request.buffered or reason is Reason.LOSING):
+        # In the other cases, what asked for this call still holds the parsed body.
+        if request.parsed and not (request.buffered or reason in (Reason.LOSING, Reason.DRIFT)):
             keep_essentials(request, request.fields)
         if dispatcher.is_limited(request):
             permit, sent_ms = await dispatcher.permit(request), now_ms()
@@ -243,13 +245,24 @@ class Planner:
         if has_targets and batchable.short and not batchable.stream:
             may_cut = targets.may_cut(group, batchable, now)
             group = capped_group(group, targets.batch_tokens(tenant, group, now))
-        is_long = may_cut or is_over_cap(self.profile, group, batchable, len(request.body))
-        if (self.cache or is_long) and isinstance(batcher, ListBatcher):
+        must_cut = is_over_cap(self.profile, group, batchable, len(request.body))
+        auditor = self._auditor
+        # The upstream would refuse a list over its cap, so that is sent in pieces even after drift.
+        if auditor.rate and not must_cut and auditor.forbids(request, batcher, batchable):
+            return self.pass_through(request, target, Reason.DRIFT)
+        answering: Awaitable[Response]
+        if (self.cache or may_cut or must_cut) and isinstance(batcher, ListBatcher):
             listed = ListRequest(self.dispatcher, targets, group, batcher)
-            return listed.answer(request, batchable, self.cache)
-        if request.ordered and batchable.reply_bytes > _MAX_ORDERED_BYTES and not batchable.stream:
+            answering = listed.answer(request, batchable, self.cache)
+        elif (
+            request.ordered and batchable.reply_bytes > _MAX_ORDERED_BYTES and not batchable.stream
+        ):
             return self._alone(request, target, _ORDERED)
-        return self.dispatcher.batch(request, group, batchable)
+        else:
+            answering = self.dispatcher.batch(request, group, batchable)
+        if auditor.rate:
+            return auditor.watch(answering, self, request, target, batcher, batchable)
+        return answering
 
     async def _merge_if_it_pays(
         self, request: Request, target: Target, batcher: Batcher, batchable: BatchInput

@@ -235,7 +235,9 @@ class Pipeline:
         old = self.planners.get(upstream.name)
         if old and _continuity(old.upstream) == _continuity(upstream):
             return old
-        new = Planner(upstream, self._settings, self.admission, self._recorder, self.diagnostics)
+        new = Planner(
+            upstream, self._settings, self.admission, self._recorder, self.diagnostics, self.auditor
+        )
         new.dispatcher.watchers.append(self._publish_endpoints)
         return new
 
