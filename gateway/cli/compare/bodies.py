@@ -133,9 +133,9 @@ def from_text(text: str, template: Template) -> tuple[str, Json]:
     if bool(pair) != bool(template.query):
         need = "which scores it against a query: give" if pair else "which takes no"
         raise InputError(f"is for {route_of(path)}, {need} --query")
-    body = (
-        {pair[0]: template.query, pair[1]: [text]} if pair else api.example(text, template.system)
-    )
+    body = api.example(text, template.system)
+    if pair:
+        body = {pair[0]: template.query, pair[1]: [text]}
     if template.max_tokens:
         is_responses = api.output_limits[:1] == (("max_output_tokens",),)
         body["max_output_tokens" if is_responses else "max_tokens"] = template.max_tokens
