@@ -7,6 +7,7 @@ This is not the jsonschema library because it must bound the work that a caller'
 """
 
 import operator
+import re
 from collections.abc import Callable, Iterator, Sized
 from fractions import Fraction
 from typing import Any
@@ -19,6 +20,7 @@ _MAX_SUBSCHEMAS = 2000
 _MAX_DEPTH = 32
 # References let a small schema ask for exponential work.
 _MAX_STEPS = 20_000
+_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 
 DEFINITIONS = ("$defs", "definitions")
 HOLDS_ONE = ("items", "additionalProperties", "not")
@@ -75,10 +77,11 @@ def resolve(reference: str, root: Json) -> Any:
     start, *steps = map(unquote, reference.split("/"))
     found: Any = root if reference[:1] == start == "#" else None
     for step in steps:
-        if type(found) is list:
-            found = {str(index): entry for index, entry in enumerate(found)}
-        name = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(name) if type(found) is dict else None
+        if type(found) is list and _INDEX.fullmatch(step) and int(step) < len(found):
+            found = found[int(step)]
+        else:
+            name = step.replace("~1", "/").replace("~0", "~")
+            found = found.get(name) if type(found) is dict else None
     return found
 
 
