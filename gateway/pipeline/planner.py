@@ -275,6 +275,8 @@ class Planner:
         else:
             batchable.short = decision is MergeDecision.MERGE
             response = await self._queue(request, target, batcher, batchable)
+            if decision is MergeDecision.NO_SAVING and response.reason is Reason.LONG:
+                response.reason = Reason.NO_SAVING
 
         def observe(complete: bool) -> None:
             usage = response.usage

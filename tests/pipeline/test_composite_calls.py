@@ -80,7 +80,7 @@ async def test_a_hang_up_in_a_divided_batch_harms_nobody(launch, upstream):
 
 async def test_auto_does_not_hold_back_requests_that_cannot_save(launch):
     replies = await chat_all(await launch(**composite_of(16)), inputs(3), SHORT)
-    assert {reply.mode for reply in replies} == {"direct"}
+    assert {(reply.mode, reply.reason) for reply in replies} == {("direct", "no_saving")}
 
 
 async def test_auto_merges_at_a_loss_under_a_request_limit(launch, upstream):
