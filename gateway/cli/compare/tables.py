@@ -17,6 +17,7 @@ _HINT = re.compile(r'"?sep=([^\n"])"?[,;\t]*\n')
 _FIRST_ROWS = 30
 # What a column might be called, unlike most texts.
 _NAME = re.compile(r"[^\W\d][\w()/%#-]*( [\w()/%#-]+){0,2}")
+_TOTALS = re.compile(r"(grand |sub)?(total|totals|sum|average):?", re.IGNORECASE)
 
 
 class _Row(NamedTuple):
@@ -117,7 +118,9 @@ def _require_one_column(text: str, header: _Row) -> None:
     if len(header.names) > 1:
         raise InputError(f"has the columns {listed(header.names)}: choose the text with --column")
     # A first row with one cell could as well be a title, or the first of the texts.
-    if looks_like_table(text) or not _NAME.fullmatch(header.names[0]):
+    below = _first_rows(text, "\t")[1:2]
+    is_title = any(row.line > header.line + 1 and _NAME.fullmatch(row.names[0]) for row in below)
+    if is_title or looks_like_table(text) or not _NAME.fullmatch(header.names[0]):
         raise InputError(
             f"starts with {listed(header.names)}, which may not be a header: give --column, or "
             "--format text if each line is a text"
@@ -132,6 +135,8 @@ def _records(header: _Row, rows: list[_Row], wanted: tuple[str | None, ...]) -> 
         notes.append(f"The header is line {header.line}. Rows above it were left out: {above}.")
     # Files that were joined repeat their header.
     rows = [row for row in rows if row.line > header.line and row.cells != header.cells]
+    if rows and len(header.names) > 1 and _TOTALS.fullmatch(rows[-1].cells[0]):
+        notes.append(f"Line {rows.pop().line} was left out as a row of totals.")
     names = header.cells
     named = max(at for at, name in enumerate(names, 1) if name)
     # Some programs end every row but the header with a delimiter.
@@ -139,7 +144,7 @@ def _records(header: _Row, rows: list[_Row], wanted: tuple[str | None, ...]) -> 
     for row in rows:
         if not (named <= len(row.cells) <= len(names) + is_padded):
             raise InputError(
-                f"has {len(row.cells)} cells at line {row.line}, and {len(names)} in its header: "
+                f"has {len(names)} cells in its header, but {len(row.cells)} at line {row.line}: "
                 "put quotes around a text with a delimiter or a line break, and remove any footer"
             )
     records = [
