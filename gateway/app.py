@@ -17,6 +17,7 @@ from gateway.config.memory import connection_bytes
 from gateway.config.reloading import Reloader, Stamp
 from gateway.config.settings import MB, PREFIX, SettingError, Settings, as_variables
 from gateway.config.values import Address
+from gateway.jobs.engine import Engine
 from gateway.pipeline.submit import Pipeline
 from gateway.server.handler import Handler
 from gateway.server.listener import Listener, admin_cap, proxy_cap
@@ -45,7 +46,8 @@ class Gateway:
         self.recorder = Recorder(debug=settings.log_level == "debug")
         self.pipeline = Pipeline(settings, self.recorder)
         self.history = History(self.recorder.metrics, self.pipeline.admission)
-        self.handler = Handler(settings, self.pipeline, self.recorder)
+        self.jobs = Engine(settings, self.pipeline, self.recorder) if settings.job_store else None
+        self.handler = Handler(settings, self.pipeline, self.recorder, self.jobs)
         self.ready = False
         self._tasks: list[asyncio.Task[None]] = []
         self._runners = (
@@ -60,7 +62,8 @@ class Gateway:
 
     @property
     def healthy(self) -> bool:
-        return self.pipeline.healthy and not any(task.done() for task in self._tasks)
+        parts_are = self.pipeline.healthy and (not self.jobs or self.jobs.healthy)
+        return parts_are and not any(task.done() for task in self._tasks)
 
     @property
     def addresses(self) -> tuple[Address, Address]:
@@ -71,6 +74,8 @@ class Gateway:
         """Raises SettingError. Call `stop` either way."""
         settings = self.settings
         await self._apply(self.config)
+        if self.jobs:
+            await self.jobs.start()
         await _listen(self.proxy, self._runners[0], settings.listen, "LISTEN")
         await _listen(self.admin, self._runners[1], settings.admin_listen, "ADMIN_LISTEN")
         self._tasks += [asyncio.create_task(each.run()) for each in (self.proxy, self.admin)]
@@ -88,6 +93,7 @@ class Gateway:
             ),
             kind=default.profile.kind,
             queue=str(settings.redis_url or "in process"),
+            jobs=self.jobs.store.kind if self.jobs else "off",
         )
 
     def reload(self) -> None:
@@ -98,6 +104,8 @@ class Gateway:
         """Returns when nothing is open, or the time is up."""
         self.ready, self.handler.draining = False, True
         log.info("draining", open=self.handler.open)
+        if self.jobs:
+            self.jobs.drain()
         self.pipeline.drain()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.drain_timeout_s):
@@ -114,11 +122,14 @@ class Gateway:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.proxy.stop()
+        if self.jobs:
+            await self.jobs.stop()
         await self.pipeline.stop()
         await self.admin.stop()
 
     def _is_busy(self) -> bool:
-        return bool(self.handler.open or self.pipeline.is_busy or self.proxy.is_writing)
+        has_jobs = self.jobs and self.jobs.is_busy
+        return bool(self.handler.open or self.pipeline.is_busy or self.proxy.is_writing or has_jobs)
 
     def _proxy_cap(self) -> int:
         return proxy_cap(lambda: sum(map(sum, self.pipeline.admission.depth.values())))
@@ -130,6 +141,8 @@ class Gateway:
             self.recorder.metrics.tenant.admit(name)
         self.config = config
         self.handler.configure(config)
+        if self.jobs:
+            self.jobs.configure(config)
 
     async def _follow_files(self) -> None:
         # Unknown at first: a file may have changed since it was read.

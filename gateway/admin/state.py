@@ -5,6 +5,7 @@ from typing import Protocol
 from gateway.admin.history import History
 from gateway.config.settings import Settings
 from gateway.config.values import Address
+from gateway.jobs.engine import Engine
 from gateway.pipeline.submit import Pipeline
 from gateway.telemetry.recorder import Recorder
 
@@ -14,6 +15,7 @@ class GatewayState(Protocol):
     pipeline: Pipeline
     recorder: Recorder
     history: History
+    jobs: Engine | None
     ready: bool
 
     @property

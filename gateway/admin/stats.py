@@ -9,6 +9,7 @@ from gateway.admin.advice import explain
 from gateway.admin.audits import audits
 from gateway.admin.controllers import controllers
 from gateway.admin.history import Snapshot
+from gateway.admin.jobs import jobs
 from gateway.admin.state import GatewayState
 from gateway.clock import now_ms
 from gateway.telemetry.metrics import LAGS_S, PRIORITIES, SIZES, WAITS_S
@@ -52,6 +53,7 @@ def stats(gateway: GatewayState) -> Json:
         "upstreams": [_upstream(gateway, name) for name in gateway.pipeline.planners],
         "tenants": _tenants(gateway),
         "audits": audits(gateway.pipeline.auditor, metrics, now_ms()),
+        "jobs": jobs(gateway.jobs) if gateway.jobs else None,
         "not_merged": explain(gateway.pipeline.diagnostics, now_ms(), has_redis=has_redis),
     }
 

@@ -13,6 +13,7 @@ from gateway.clock import now_ms
 from gateway.config.file import Config
 from gateway.config.settings import MB, Settings
 from gateway.errors import Code, GatewayError
+from gateway.jobs.engine import Engine
 from gateway.pipeline.budget import Claim, ClientWatch
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Response
@@ -21,6 +22,8 @@ from gateway.server import respond, websocket
 from gateway.server.bodies import Body, is_upload
 from gateway.server.connection import WRITE_AHEAD_BYTES, connection_of
 from gateway.server.heads import Heads, Identity, checked_name
+from gateway.server.job_heads import JobsHead
+from gateway.server.jobs.routes import JobRoutes
 from gateway.server.sessions import Position, Sessions
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.records import CLIENT_CLOSED, RequestRecord
@@ -67,10 +70,13 @@ class _Exchange:
 
 
 class Handler:
-    def __init__(self, settings: Settings, pipeline: Pipeline, recorder: Recorder) -> None:
+    def __init__(
+        self, settings: Settings, pipeline: Pipeline, recorder: Recorder, jobs: Engine | None
+    ) -> None:
         self._settings, self._pipeline, self._recorder = settings, pipeline, recorder
         self._max_body_bytes = int(settings.max_body_mb * MB)
         self._sessions = Sessions()
+        self._jobs = JobRoutes(jobs) if jobs else None
         self.draining = False
         # Requests being handled, and how many there have been.
         self.open = self.begun = 0
@@ -137,13 +143,17 @@ class Handler:
             exchange.position = self._sessions.join(head.tenant, session)
             request.ordered = not exchange.position.is_first
         needs_model = pipeline.router.needs_model
-        if is_upload(http, head.route.api, needs_model=needs_model):
+        if is_upload(http, head.route.api, needs_model=needs_model) and not (
+            isinstance(head, JobsHead) and head.creates_batch
+        ):
             await body.stream(needs_model=needs_model)
         else:
             await body.read()
         if heads is not self._heads:
             # The config changed meanwhile, and the tenant's policy may have changed with it.
             request.head = self._identify(http, is_upgrade=False).head
+        if self._jobs:
+            return await self._jobs.answer(http, request, body)
         return await pipeline.submit(request)
 
     def _identify(self, http: web.BaseRequest, *, is_upgrade: bool) -> Identity:

@@ -17,10 +17,12 @@ from gateway.bounded import remember
 from gateway.config.file import Config, Tenant
 from gateway.config.settings import Settings
 from gateway.errors import Code, GatewayError
-from gateway.pipeline.request import BatchingOptions, RequestHead
+from gateway.jobs.templates import batching_options
+from gateway.pipeline.request import RequestHead
 from gateway.pipeline.tenants import TenantPolicy, fleet_key, keyed_digest, tenant_policy
 from gateway.scheduling.model import Priority
 from gateway.server.access import Keyring, bare_key
+from gateway.server.job_heads import with_jobs
 from gateway.upstream.headers import (
     CREDENTIAL_HEADERS,
     HOP_BY_HOP,
@@ -174,8 +176,23 @@ class Heads:
             refusal = (
                 "Tenants may use only inference routes, and the paths in BATCHGATE_ALLOW_PATHS."
             )
-        policy, batching = self._policy(name, entry, options), self._batching(entry, options)
-        return RequestHead(policy, route, method, path, headers, credentials, batching, refusal)
+        settings, mode = (
+            self._settings,
+            _choice("Mode", options, ("direct", "composite", "deferred")),
+        )
+        policy, batching = (
+            self._policy(name, entry, options),
+            batching_options(settings, entry, mode),
+        )
+        head = RequestHead(policy, route, method, path, headers, credentials, batching, refusal)
+        if settings.job_store:
+            claimed = None if self._keyring else options.get("tenant", "")
+            return with_jobs(head, entry.defer or settings.defer, mode, claimed)
+        if mode == "deferred":
+            raise GatewayError(
+                Code.invalid_header, "X-Batchgate-Mode: deferred needs BATCHGATE_JOB_STORE."
+            )
+        return head
 
     def _tenant(self, claimed: str | None, credentials: list[Header]) -> tuple[str, list[Header]]:
         """The tenant's name, and those credentials that are not tenant keys."""
@@ -205,13 +222,6 @@ class Heads:
         timeout_ms = int(timeout) if timeout else None
         asked = Priority[priority.upper()] if priority else None
         return tenant_policy(self._settings, name, entry, asked, timeout_ms)
-
-    def _batching(self, entry: Tenant, options: dict[str, str]) -> BatchingOptions:
-        mode = _choice("Mode", options, ("direct", "composite"))
-        composite = entry.composite or self._settings.composite
-        if composite != "off" and mode == "composite":
-            composite = "always"
-        return BatchingOptions("off" if composite == "request" else composite, mode == "direct")
 
 
 def _choice(header: str, options: dict[str, str], choices: tuple[str, ...]) -> str:
