@@ -33,6 +33,8 @@ _LISTWISE = re.compile(r"jina.reranker.v[3-9]", re.IGNORECASE)
 _MAX_NAME_CHARS = 256
 # A query is repeated for each of its documents, which must not make a small body a huge one.
 _MAX_REPEATED_TOKENS = 2**18
+# Pairing more than this would hold up the event loop. vLLM takes far fewer in a call.
+_MAX_PAIRS = 2**15
 _ROW_BYTES = 96
 _RERANK_ROUTE = re.compile(r"(/v[12])?/rerank\Z")
 
@@ -134,6 +136,9 @@ def _take_pairs(fields: Json, queries_name: str, documents_name: str) -> Items:
     model = fields.get("model")
     if type(model) is str and _LISTWISE.search(model[-_MAX_NAME_CHARS:]):
         raise Unbatchable(Obstacle.FIELD, "model")
+    sides = fields.get(queries_name), fields.get(documents_name)
+    if any(type(side) is list and len(side) > _MAX_PAIRS for side in sides):
+        raise Unbatchable(*TOO_LARGE)
     queries, _, query_sizes = take_items(fields, queries_name, tokens=False)
     documents, _, sizes = take_items(fields, documents_name, tokens=False)
     if len(queries) == 1:

@@ -137,6 +137,7 @@ def test_rerank_is_scored_behind_the_same_key_check(path, merged_path):
         ("vllm", "/score", {"text_1": "q", "text_2": {"content": []}}, "items: text_2"),
         ("vllm", "/score", {"text_1": "q" * 40_000, "text_2": ["a"] * 99}, "body: too large"),
         *(("vllm", "/rerank", PAIRS | {"top_n": n}, "field: top_n") for n in (-1, None, "2", True)),
+        ("vllm", "/rerank", PAIRS | {"documents": ["a"] * 40_000}, "body: too large"),
         ("vllm", "/rerank", PAIRS | {"return_documents": "no"}, "field: return_documents"),
         ("vllm", "/rerank", PAIRS | {"query": ["q", "r"]}, "items: query"),
         ("vllm", "/rerank", PAIRS | {"documents": [{"text": "a"}]}, "items: documents"),
