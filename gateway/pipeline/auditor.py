@@ -70,6 +70,7 @@ class Auditor:
         self.skipped: Counter[str] = Counter()
         self.tasks: set[asyncio.Task[None]] = set()
         self._tenants: dict[str, _TenantAudits] = {}
+        self._is_cancelled = False
 
     def forbids(self, request: Request, batcher: Batcher, batchable: BatchInput) -> bool:
         """Whether this request must go alone, because merging has changed answers like its own."""
@@ -97,7 +98,7 @@ class Auditor:
 
     def cancel(self) -> None:
         """Ends the audits that are under way, and starts no more."""
-        self.rate = 0
+        self._is_cancelled = True
         for task in self.tasks:
             task.cancel()
 
@@ -136,7 +137,7 @@ class Auditor:
     def _start(self, audit: _Audit, read_merged: Callable[[], Any]) -> None:
         tenant = self._tenants.get(audit.subject.tenant) or _TenantAudits()
         is_full = tenant.pending >= MAX_PENDING_PER_TENANT or len(self.tasks) >= MAX_PENDING
-        if is_full or not self.rate:
+        if is_full or self._is_cancelled:
             self.skipped["busy"] += 1
             return
         self._tenants[audit.subject.tenant] = tenant

@@ -96,6 +96,8 @@ async def test_drift_stops_only_that_tenants_prompt(launch, upstream):
     assert (reply.mode, reply.reason, reply.text) == ("direct", "drift", "other")
     await chat_all(replica, inputs(4), SHORT, tenant="b")
     await chat_all(replica, inputs(4), SHORT | {"temperature": 0}, tenant="a")
+    replica.gateway.pipeline.drain()
+    assert (await replica.chat("last", SHORT, system=LONG_PROMPT, tenant="a")).reason == "drift"
 
 
 async def test_under_always_drift_is_only_reported(launch, upstream):
