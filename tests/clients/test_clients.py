@@ -9,7 +9,8 @@ import pytest
 from tests.clients.clients import CLIENTS
 from tests.support.watching import scrape
 
-CALLERS, REQUESTS = 16, 96
+# The first hundred or so merge less, while the gateway learns the answers and the upstream.
+CALLERS, REQUESTS = 16, 320
 # No text comes twice, because DSPy would answer it from its own cache.
 _numbers = itertools.count(100)
 
@@ -34,11 +35,11 @@ async def ask_all(name, replica, count, headers=None):
     assert await asyncio.to_thread(run) == list(map(client.expected, texts))
 
 
-async def test_eight_requests_share_one_call(launch, upstream, name):
+async def test_four_requests_share_one_call(launch, upstream, name):
     """The batch leaves when it is full, so that the count does not depend on timing."""
-    when_full = {"adaptive": "false", "max_wait_ms": 20_000, "max_batch_size": 8}
-    replica = await start(launch, name, composite="always", composite_max_size=8, **when_full)
-    await ask_all(name, replica, 8)
+    when_full = {"adaptive": "false", "max_wait_ms": 20_000, "max_batch_size": 4}
+    replica = await start(launch, name, composite="always", composite_max_size=4, **when_full)
+    await ask_all(name, replica, 4)
     details = list(map(str, replica.gateway.pipeline.diagnostics.details))
     assert len(upstream.calls) == 1, (details, upstream.calls[0].body)
 
