@@ -9,6 +9,9 @@ Entry = tuple[bytes, str | None, Json]
 
 
 def is_cacheable(body: Json) -> bool:
+    if "input" in body:
+        # A request to /responses, whose replies `to_entry` does not keep.
+        return False
     temperature = body.get("temperature")
     # A stored completion is fetched later by its id, and a search finds new things.
     stateful = any(body.get(name) for name in ("stream", "store", "container"))

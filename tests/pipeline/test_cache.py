@@ -116,3 +116,10 @@ async def test_composite_answers_are_not_cached(launch):
     replica = await launch(cache_ttl_s=60, **settings)
     for _ in range(2):
         assert {reply.mode for reply in await chat_all(replica, inputs(2), COLD)} == {"composite"}
+
+
+async def test_a_request_to_responses_is_not_looked_up(launch):
+    replica = await launch(cache_ttl_s=60)
+    await replica.send("/v1/responses", {"model": "m", "input": "a", "temperature": 0})
+    lookups = replica.gateway.recorder.metrics.cache_lookups.series
+    assert not any(cell.value for cell in lookups.values())
