@@ -9,13 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 
+import orjson
+
 from gateway.errors import Code, GatewayError
 from gateway.jobs import placement
 from gateway.jobs.records import Answer, Job, NewLine, NewRequest, Owner, Template
 from gateway.jobs.store import requests
 from gateway.jobs.store.requests import Arrival, Departure, InDoubt, Timing
 from gateway.jobs.store.transaction import Unavailable
-from gateway.jobs.templates import head_for
 from gateway.jobs.worker import POLL_S, STORE_ERRORS, Duty, Worker
 from gateway.pipeline.budget import NO_ROOM, RESPONSE, Ceiling, Claim
 from gateway.pipeline.request import Request
@@ -109,13 +110,14 @@ class Deferred:
         self, caller: str, request: Request, owner: Owner, template: Template
     ) -> NewRequest:
         worker, job = self._worker, Job(0, template, is_batch=False)
-        head = head_for(job, worker.settings, worker.config)
+        head = placement.head_to_place(worker, job)
         line = NewLine(
             request.body, placement=await placement.place(worker, job, head, request.body)
         )
         headers = sorted((name.lower(), value) for name, value in request.head.headers)
         await request.take_turn()
-        hasher = hashlib.blake2b(ascii((owner.digest, template, headers)).encode(), digest_size=20)
+        asked = orjson.dumps((owner.digest, request.head.path, headers))
+        hasher = hashlib.blake2b(asked, digest_size=20)
         hasher.update(request.body)
         return NewRequest(caller, hasher.hexdigest(), template, line)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 
 import structlog
@@ -22,7 +23,7 @@ from gateway.telemetry.recorder import Recorder
 
 log = structlog.get_logger()
 
-_HEARTBEAT_S = 2
+_HEARTBEAT_S, _STEADY_BEATS = 2, 3
 _START_S, _STOP_S = 6, 2
 
 
@@ -45,7 +46,8 @@ class Engine:
         self._tasks: list[asyncio.Task[None]] = []
         # What was last seen in the store, and why it cannot be used; "" if it can.
         self.overview, self.problem = Overview(), ""
-        self._may_retire_others_at_s = 0.0
+        # Its latest renewal of its lease, and how many before that came on time.
+        self._renewed_s, self._steady_beats = -math.inf, 0
 
     @property
     def healthy(self) -> bool:
@@ -102,7 +104,11 @@ class Engine:
             self.problem = ""
             log.info("job_store_back")
             self.worker.wake()
-        if time.monotonic() >= self._may_retire_others_at_s:
+        # After an outage of the store every lease has run out, and the others need time to renew.
+        is_on_time = time.monotonic() - self._renewed_s < workers.LEASE_S / 2
+        self._renewed_s = time.monotonic()
+        self._steady_beats = self._steady_beats + 1 if is_on_time else 0
+        if self._steady_beats >= _STEADY_BEATS:
             await self.store.write(workers.retire_dead)
 
     def _went_away(self, error: Unavailable | Full) -> None:
@@ -110,8 +116,6 @@ class Engine:
         if cause != self.problem:
             log.warning("job_store_away", cause=cause)
         self.problem = cause
-        # The others could not renew their leases either, and need time to.
-        self._may_retire_others_at_s = time.monotonic() + workers.LEASE_S
 
     async def _keep_up(self) -> None:
         store, worker = self.store, self.worker

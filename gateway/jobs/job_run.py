@@ -16,7 +16,7 @@ from gateway.jobs.line_policy import Verdict
 from gateway.jobs.records import DAY_S, Job, Line, Outcome, Problem, Status, Via
 from gateway.jobs.store import batches
 from gateway.jobs.templates import head_for
-from gateway.jobs.worker import POLL_S, STORE_ERRORS, UNDER_WAY, Worker
+from gateway.jobs.worker import POLL_S, STORE_ERRORS, UNDER_WAY, Worker, in_thread_if_long
 from gateway.pipeline.budget import Claim
 from gateway.pipeline.request import Request, RequestHead
 from gateway.pipeline.response import Response
@@ -124,7 +124,8 @@ class JobRun:
 
     async def _reserve_for_list(self, head: RequestHead, line: Line, memory: Claim) -> None:
         """A long list's result is far larger than the average that was reserved for it."""
-        if (items := placement.item_count(head, line.body)) > 1:
+        items = await in_thread_if_long(len(line.body), placement.item_count, head, line.body)
+        if items > 1:
             size = min(placement.expected_result_bytes(head, items), self._worker.max_item_bytes)
             more = size + 2 * len(line.body) - memory.size
             if more > 0 and not await memory.wait(more, UNDER_WAY, 1000 * POLL_S):

@@ -5,10 +5,11 @@ import orjson
 from gateway.apis.affinity import keeps_state
 from gateway.batching import density, raw_json
 from gateway.batching.lists import ListBatcher
-from gateway.config.file import Config
+from gateway.config.file import Config, Upstream
 from gateway.jobs.providers import PROVIDERS
 from gateway.jobs.records import Destination, Job, Placement
-from gateway.jobs.worker import Worker
+from gateway.jobs.templates import head_for
+from gateway.jobs.worker import Worker, in_thread_if_long
 from gateway.pipeline.request import Request, RequestHead
 
 # What surrounds a body in a provider's batch, besides its model.
@@ -19,19 +20,22 @@ def uses_providers(config: Config) -> bool:
     return any(each.resolved_batch_api != "off" for each in config.upstreams.values())
 
 
+def _fields(body: bytes) -> raw_json.Fields | None:
+    """None if it is too dense to read cheaply, or cannot be read."""
+    try:
+        is_dense = density.count_strings(body) > density.MAX_VALUES
+        return None if is_dense else raw_json.OBJECT.decode(body)
+    except (ValueError, RecursionError):
+        return None
+
+
 def item_count(head: RequestHead, body: bytes) -> int:
-    """At least the inputs of a list, which each get a result. 1 for any other request."""
+    """About the inputs of a list, which each get a result. 1 for any other request."""
     batcher = head.route.api.native
     if not isinstance(batcher, ListBatcher):
         return 1
-    if (strings := density.count_strings(body)) + body.count(b"[") > density.MAX_VALUES:
-        return strings // 2 + body.count(b"[")
-    try:
-        items = bytes(raw_json.OBJECT.decode(body).get(batcher.field, b""))
-    except (ValueError, RecursionError):
-        return 1
-    if not items.startswith(b"["):
-        return 1
+    fields = _fields(body)
+    items = body if fields is None else bytes(fields.get(batcher.field, b""))
     if b'"' not in items:
         return max(1, items.count(b"[") - 1)
     return max(1, items.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"') // 2)
@@ -42,24 +46,39 @@ def expected_result_bytes(head: RequestHead, items: int) -> int:
     return items * batcher.row_bytes({}) if isinstance(batcher, ListBatcher) else 0
 
 
+def head_to_place(worker: Worker, job: Job) -> RequestHead:
+    """As if it would not merge, so that routing reads no more of a body than its model."""
+    direct = job._replace(template=job.template._replace(mode="direct"))
+    return head_for(direct, worker.settings, worker.config)
+
+
 async def place(worker: Worker, job: Job, head: RequestHead, body: bytes) -> Placement | None:
     """None for the queue. Raises GatewayError if its tenant may not send it."""
-    request, api, tenant = Request(head, body, body), head.route.api, head.tenant
+    request = Request(head, body, body, claim=worker.memory())
     upstream = await worker.pipeline.route(request)
-    provider = PROVIDERS.get(upstream.resolved_batch_api)
-    if not provider or density.count_strings(body) > density.MAX_VALUES:
+    if upstream.resolved_batch_api == "off":
         return None
+    return await in_thread_if_long(
+        len(body), _at_provider, job, request, upstream, worker.max_item_bytes
+    )
+
+
+def _at_provider(
+    job: Job, request: Request, upstream: Upstream, max_result_bytes: int
+) -> Placement | None:
+    head, body, provider = request.head, request.body, PROVIDERS[upstream.resolved_batch_api]
+    api, tenant, capacity = head.route.api, head.tenant, provider.capacity
     # Azure goes by the deployment in the path, whatever the body says.
-    model, items = request.head.route.model or request.model, item_count(head, body)
+    model, items = head.route.model or request.model, item_count(head, body)
     size = len(body) + len(model.encode()) + _ENVELOPE_BYTES
-    capacity = provider.capacity
     if not (
         model
         and model.isprintable()
+        and _fields(body) is not None
         and provider.takes(api.path, upstream.profile.kind, body)
         and size <= capacity.bytes
         and items <= capacity.items
-        and expected_result_bytes(head, items) <= worker.max_item_bytes
+        and expected_result_bytes(head, items) <= max_result_bytes
         # What it names may be stored under another of the pool's accounts.
         and not (upstream.is_pool and keeps_state(api, body))
     ):

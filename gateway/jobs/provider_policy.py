@@ -11,6 +11,8 @@ MAX_STALLS = 60
 # Few enough that the estimate is seldom too low.
 _BYTES_PER_TOKEN = 3
 _MAX_PARTS = 1024
+# If every line is to blame, this makes 64 batches.
+_MAX_BISECTIONS = 6
 _HALVED_AT = (2, 4, 6, 8, 10)
 
 
@@ -21,6 +23,10 @@ def poll_s(age_s: float) -> float:
 
 def stall_s(stalls: int) -> float:
     return min(2.0 ** min(stalls - 1, 16), _MAX_POLL_S)
+
+
+def may_bisect(failures: int) -> bool:
+    return failures < _MAX_BISECTIONS
 
 
 def retry(failures: int) -> Retry:

@@ -3,30 +3,22 @@
 import hashlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection
-from contextlib import aclosing
+from collections.abc import Collection
 
 import structlog
 
-from gateway.apis.registry import find_route
-from gateway.batching.usage import read_usage
 from gateway.errors import GatewayError, NeverSent
 from gateway.jobs import provider_policy as policy
-from gateway.jobs.input_file import Splitter
+from gateway.jobs.provider_transfer import Transfer
 from gateway.jobs.providers import PROVIDERS
-from gateway.jobs.providers.base import Content, Provider, QueueFull, Refused, Undecided
-from gateway.jobs.records import Line, Outcome, Stage
-from gateway.jobs.results import is_success
-from gateway.jobs.store import outcomes
+from gateway.jobs.providers.base import Progress, Provider, QueueFull, Refused, Undecided
+from gateway.jobs.records import Stage
 from gateway.jobs.store import provider_batches as stored
 from gateway.jobs.store.provider_batches import Due, Retry
-from gateway.jobs.worker import STORE_ERRORS, Worker, take_room
-from gateway.telemetry.records import UsageRecord
+from gateway.jobs.worker import STORE_ERRORS, Worker
 from gateway.upstream.endpoint import Endpoint
 
 log = structlog.get_logger()
-
-_GROUP_LINES, _GROUP_BYTES = 500, 2**19
 
 
 def _account(endpoint: Endpoint) -> str:
@@ -41,7 +33,6 @@ class Step:
     def __init__(self, worker: Worker, due: Due) -> None:
         self._worker, self._store, self._batch = worker, worker.store, due.batch
         self._is_needed, self._clock_offset_s = due.is_needed, due.now - time.monotonic()
-        self._memory = worker.memory()
 
     def _now(self) -> float:
         return time.monotonic() + self._clock_offset_s
@@ -75,7 +66,6 @@ class Step:
         except (Refused, GatewayError) as error:
             await self._stall(_cause(error), may_give_up=not self._is_needed)
         finally:
-            self._memory.release()
             pool.release(endpoint, runs_model=False)
 
     async def _advance(self) -> None:
@@ -96,7 +86,7 @@ class Step:
     async def _submit(self) -> None:
         batch, provider = self._batch, self._provider
         batch.token = secrets.token_hex(12)
-        content = await self._content()
+        content = await Transfer(self._worker, batch, provider).content()
         if not content.lines:
             await self._delete()
             return
@@ -170,7 +160,7 @@ class Step:
             if progress.has_ended:
                 batch.remote_results = " ".join(progress.result_files)
                 await self._enter(Stage.RUNNING)
-                await self._collect()
+                await Transfer(self._worker, batch, provider).collect()
         except QueueFull as full:
             await self._after_full_queue(full)
             return
@@ -179,67 +169,26 @@ class Step:
                 raise
             await self._use_queue("the provider has lost it")
             return
-        if progress.has_ended:
+        await self._after_poll(progress)
+
+    async def _after_poll(self, progress: Progress) -> None:
+        batch = self._batch
+        if (
+            progress.blames_a_line
+            and batch.submitted_lines > 1
+            and policy.may_bisect(batch.failures)
+        ):
+            # Otherwise one tenant's request would cost all the others their discount.
+            await self._submit_again(Retry(0, parts=2), "a line failed validation")
+        elif progress.has_ended:
             await self._use_queue(progress.status)
-            return
-        if not (self._is_needed or progress.is_cancelling):
-            await provider.cancel()
-            await self._put_back(policy.poll_s(0))
-            return
-        batch.stalls = 0
-        await self._put_back(policy.poll_s(self._now() - batch.submitted_at))
-
-    async def _collect(self) -> None:
-        """Even a batch that was cancelled or has expired may hold results that are paid for."""
-        for path in self._provider.result_paths():
-            splitter, group, size = Splitter(self._worker.max_item_bytes), [], 0
-            async with aclosing(self._provider.download(path)) as chunks:
-                async for chunk in chunks:
-                    await take_room(self._memory, 2 * len(chunk))
-                    for line in filter(None, splitter.feed(chunk)):
-                        if outcome := self._provider.read_result(line):
-                            group.append(outcome)
-                            size += len(line)
-                    if not chunk or len(group) >= _GROUP_LINES or size >= _GROUP_BYTES:
-                        await self._finish(group)
-                        group, size = [], 0
-                    self._memory.resize(2 * (size + splitter.held_bytes))
-
-    async def _finish(self, group: list[Outcome]) -> None:
-        worker, api = self._worker, find_route("POST", self._batch.endpoint).api
-        for outcome in group:
-            if is_success(outcome.status):
-                outcome.usage = read_usage(api.usage.counts_in(outcome.body))
-        finished = await self._store.write(outcomes.finish, group)
-        worker.count(finished.counts)
-        for tenant, usages in finished.usages.items():
-            for input_tokens, output_tokens, cached_tokens, *_ in usages:
-                counts = input_tokens, cached_tokens, output_tokens
-                worker.recorder.used(UsageRecord(tenant, self._batch.model, *counts, False))
-
-    async def _content(self) -> Content:
-        """Its lines are read twice, so that the upload has a length and needs no file."""
-        lines = size = 0
-        async for page in self._pages():
-            lines += len(page)
-            size += sum(len(self._provider.render(line)) for line in page)
-
-        async def chunks() -> AsyncIterator[bytes]:
-            async for page in self._pages():
-                yield b"".join(map(self._provider.render, page))
-
-        return Content(lines, size, chunks)
-
-    async def _pages(self) -> AsyncIterator[list[Line]]:
-        after = 0
-        while True:
-            self._memory.release()
-            ids, size = await self._store.read(stored.next_page, self._batch.id, after)
-            if not ids:
-                return
-            await take_room(self._memory, 3 * size)
-            yield await self._store.read(stored.lines_among, ids)
-            after = ids[-1]
+        elif self._is_needed:
+            batch.stalls = 0
+            await self._put_back(policy.poll_s(self._now() - batch.submitted_at))
+        else:
+            if not progress.is_cancelling:
+                await self._provider.cancel()
+            await self._stall("", may_give_up=True)
 
     # What is stored.
 
@@ -251,15 +200,16 @@ class Step:
         await self._store.write(stored.put_back, self._worker.id, self._batch, delay_s)
 
     async def _stall(self, cause: str, *, may_give_up: bool) -> None:
+        """With no `cause` nothing is wrong, as while a cancel takes effect."""
         batch = self._batch
         batch.stalls += 1
         if may_give_up and batch.stalls >= policy.MAX_STALLS:
             log.warning("provider_batch_abandoned", upstream=batch.upstream, id=batch.remote_id)
             await self._delete()
             return
-        log.warning(
-            "provider_batch_stalled", upstream=batch.upstream, id=batch.remote_id, cause=cause
-        )
+        if cause:
+            facts = {"upstream": batch.upstream, "id": batch.remote_id, "cause": cause}
+            log.warning("provider_batch_stalled", **facts)
         await self._put_back(policy.stall_s(batch.stalls))
 
     async def _submit_again(self, retry: Retry, cause: str) -> None:

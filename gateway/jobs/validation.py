@@ -10,7 +10,6 @@ from gateway.jobs import placement
 from gateway.jobs.input_file import BadFile, InputFile
 from gateway.jobs.records import Job, NewLine
 from gateway.jobs.store import batches, files
-from gateway.jobs.templates import head_for
 from gateway.jobs.worker import Duty, Worker, take_room
 
 _LINES_PER_TURN = 32
@@ -59,7 +58,7 @@ class Validator:
         """A line that is refused goes to the queue, which refuses it again and records why."""
         worker = self._worker
         try:
-            head = head_for(job, worker.settings, worker.config)
+            head = placement.head_to_place(worker, job)
         except GatewayError:
             return
         for number, line in enumerate(lines, 1):

@@ -15,7 +15,7 @@ from gateway.jobs.records import Ended
 from gateway.jobs.store import workers
 from gateway.jobs.store.database import Store
 from gateway.jobs.store.transaction import Full, Transaction, Unavailable
-from gateway.pipeline.budget import Ceiling, Claim
+from gateway.pipeline.budget import LONG_PASS_BYTES, Ceiling, Claim
 from gateway.pipeline.submit import Pipeline
 from gateway.telemetry.recorder import Recorder
 
@@ -102,6 +102,15 @@ class Worker:
 
     def memory(self) -> Claim:
         return Claim(self.pipeline.budget, JOBS)
+
+
+async def in_thread_if_long(
+    size: int, function: Callable[P, T], *args: P.args, **named: P.kwargs
+) -> T:
+    """For several passes over this many bytes. The event loop gets its turns between them."""
+    if size > LONG_PASS_BYTES:
+        return await asyncio.to_thread(function, *args, **named)
+    return function(*args, **named)
 
 
 async def take_room(claim: Claim, size: int) -> None:

@@ -65,6 +65,8 @@ class Progress(NamedTuple):
     has_ended: bool
     is_cancelling: bool
     result_files: Sequence[str] = ()
+    # It failed as a whole, for the form of one line.
+    blames_a_line: bool = False
 
 
 def remote_id(value: Any) -> str:

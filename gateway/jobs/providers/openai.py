@@ -27,6 +27,7 @@ from gateway.jobs.records import DAY_S, Capacity, Line, Outcome
 _AZURE_ROUTES = ("/chat/completions", "/responses")
 _ROUTES = (*_AZURE_ROUTES, "/completions", "/embeddings", "/moderations", "/images/generations")
 _ENDED = ("completed", "failed", "expired", "cancelled", "canceled")
+_LINE_FAULTS = ("invalid_json_line", "invalid_request")
 _METADATA_KEY = "batchgate"
 # In case a file is never deleted. Azure takes no less, and keeps only 500 files without it.
 _FILE_TTL_S = 14 * DAY_S
@@ -123,13 +124,17 @@ class OpenAI(Provider):
     async def poll(self) -> Progress:
         shown = await self._call("GET", f"{self._root}/batches/{self._batch.remote_id}")
         status, errors = str(shown.get("status")).lower(), shown.get("errors")
-        if status == "failed":
-            for error in objects(errors.get("data") if type(errors) is dict else errors):
-                if error.get("code") == "token_limit_exceeded":
-                    raise QueueFull(str(error.get("message")))
+        errors = objects(errors.get("data") if type(errors) is dict else errors)
+        errors = errors if status == "failed" else []
+        for error in errors:
+            if error.get("code") == "token_limit_exceeded":
+                raise QueueFull(str(error.get("message")))
         files = [remote_id(shown.get(name)) for name in ("output_file_id", "error_file_id")]
-        is_cancelling = status in ("cancelling", "canceling")
-        return Progress(status[:32], status in _ENDED, is_cancelling, list(filter(None, files)))
+        return Progress(
+            *(status[:32], status in _ENDED, status in ("cancelling", "canceling")),
+            list(filter(None, files)),
+            any(each.get("line") and each.get("code") in _LINE_FAULTS for each in errors),
+        )
 
     async def cancel(self) -> None:
         await self._try("POST", f"{self._root}/batches/{self._batch.remote_id}/cancel")

@@ -82,11 +82,11 @@ class PostgresConnection:
         return [name for (name,) in self.execute(sql)]
 
     def prepare(self) -> None:
-        self.begin(writes=True)
-        # IF NOT EXISTS would need the right to create it, even where an operator already has.
+        # IF NOT EXISTS needs the right to create it, even where an operator already has.
         if not self.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'batchgate'"):
-            self.execute("CREATE SCHEMA batchgate")
-        self.execute("COMMIT")
+            self.begin(writes=True)
+            self.execute("CREATE SCHEMA IF NOT EXISTS batchgate")
+            self.execute("COMMIT")
 
     def close(self) -> None:
         self._db.close()

@@ -10,7 +10,7 @@ from typing import Any
 
 from gateway.jobs.store.transaction import DISK_FULL, Full, Row, Unavailable, Unusable
 
-_BUSY_S = 10
+_BUSY_S, _WAL_TRIES = 10, 10
 _MAX_LOG_BYTES = 2**25
 _UNUSABLE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 
@@ -52,6 +52,12 @@ class SqliteConnection:
         return [name for (name,) in self.execute("SELECT name FROM sqlite_master")]
 
     def prepare(self) -> None:
+        # Unlike any other statement, this does not wait for a process that is doing the same.
+        for _ in range(_WAL_TRIES):
+            with contextlib.suppress(Unavailable):
+                self.execute("PRAGMA journal_mode = WAL")
+                break
+            time.sleep(0.02)
         self.execute("PRAGMA journal_mode = WAL")
         # A provider batch that a power cut made the store forget would be billed twice.
         self.execute("PRAGMA synchronous = FULL")
