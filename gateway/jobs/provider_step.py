@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import structlog
 
@@ -25,6 +25,12 @@ def _account(endpoint: Endpoint) -> str:
     """It stays the same when the key is rotated, and holds nothing of it."""
     named = endpoint.config.shown_url.rstrip("/"), endpoint.config.api_key_env or ""
     return hashlib.blake2b("\n".join(named).encode(), digest_size=8).hexdigest()
+
+
+def _endpoint_of(account: str, endpoints: Sequence[Endpoint]) -> Endpoint | None:
+    """A lone endpoint may have been renamed. If it is another account's, it answers 404."""
+    lone = endpoints[0] if len(endpoints) == 1 else None
+    return next((each for each in endpoints if _account(each) == account), lone)
 
 
 class Step:
@@ -52,7 +58,7 @@ class Step:
             await self._delete()
             return
         endpoints = planner.dispatcher.sender.pool.endpoints if planner else []
-        endpoint = next((each for each in endpoints if _account(each) == batch.account), None)
+        endpoint = _endpoint_of(batch.account, endpoints)
         if not (planner and endpoint):
             # Another replica may still have it in its config.
             await self._stall("its endpoint is not configured", may_give_up=True)

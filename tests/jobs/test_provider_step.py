@@ -6,7 +6,7 @@ import pytest
 from gateway.jobs import provider_policy
 from gateway.jobs.providers import PROVIDERS
 from gateway.jobs.store.overview import overview
-from tests.support.batch_api import jsonl
+from tests.support.batch_api import SimulatedProvider, jsonl
 from tests.support.jobs import (
     ANTHROPIC,
     AZURE,
@@ -193,6 +193,26 @@ async def test_another_replica_collects_a_batch_without_creating_it_again(start,
     rotated = await start(**OPENAI | {"upstream_api_key": "sk-new", "fleet_secret": "new"})
     assert not await rotated.client().results(batch, texts)
     assert len(upstream.batches) == 1
+
+
+async def test_in_a_pool_a_batch_stays_with_the_account_that_made_it(start, upstream):
+    async with SimulatedProvider() as other:
+        upstream.holds_batches = other.holds_batches = True
+        first = await start(**OPENAI, upstream_url=f"{upstream.url},{other.url}")
+        batch = await first.client().submit(jsonl(line(name, model=name) for name in "ab"))
+        await until(lambda: len(upstream.batches + other.batches) == 2)
+        await first.gateway.stop()
+        upstream.holds_batches = other.holds_batches = False
+        reordered = await start(**OPENAI, upstream_url=f"{other.url},{upstream.url}")
+        assert not await reordered.client().results(batch, ["a", "b"])
+        assert sorted(upstream.half_price + other.half_price) == ["a", "b"]
+        assert not (upstream.calls or other.calls)
+
+
+async def test_a_batch_that_the_provider_has_lost_uses_the_queue(start, upstream):
+    upstream.on_create = lambda batch: upstream.batches.clear()
+    assert not await (await start(**OPENAI)).client().run(["a"])
+    assert upstream.full_price == ["a"]
 
 
 async def test_the_providers_ids_for_the_gateways_work_get_404(start, upstream):

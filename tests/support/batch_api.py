@@ -14,9 +14,9 @@ batch meets the fault that `next_fault` gives:
     invalid      it fails validation
 """
 
-import itertools
 import json
 import re
+import secrets
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -77,7 +77,6 @@ class SimulatedProvider(SimulatedUpstream):
         self.token_limit = None
         # Called with each new batch, for example to add others after it.
         self.on_create = lambda batch: None
-        self._numbers = itertools.count(1)
         self.behave = self.answer_ordinary
 
     @property
@@ -89,7 +88,7 @@ class SimulatedProvider(SimulatedUpstream):
         return self.batches[-1]
 
     def _id(self, prefix):
-        return f"{prefix}simulated{next(self._numbers)}"
+        return f"{prefix}simulated{secrets.token_hex(6)}"
 
     def _answer(self, call, bill):
         if any("poison" in str(item) for item in call.items):

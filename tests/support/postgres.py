@@ -44,13 +44,14 @@ class PostgresServer:
             self.crash()
         shutil.rmtree(self.folder)
 
-    def _run(self, program, *arguments):
+    def _run(self, program, *arguments, given=b""):
         command = [self._programs / program, *arguments]
         environ = {"PATH": os.defpath, "LC_ALL": "C"}
         done = subprocess.run(
-            command, cwd=self.folder, user=_USER, env=environ, capture_output=True, text=True
+            command, cwd=self.folder, user=_USER, env=environ, input=given, capture_output=True
         )
         assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     def start(self):
         """Also after `crash`, with the same data. Returns when it takes connections."""
@@ -71,3 +72,9 @@ class PostgresServer:
         name = f"jobs_{next(self._numbers)}"
         self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "batchgate", name)
         return f"postgresql://batchgate@127.0.0.1:{self.port}/{name}"
+
+    def dump(self, url):
+        return self._run("pg_dump", "--no-owner", url)
+
+    def restore(self, url, dump):
+        self._run("psql", "-X", "-v", "ON_ERROR_STOP=1", url, given=dump)
