@@ -17,6 +17,8 @@ TOLERANCE = 0.01
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, SplitError)
 # Cohere's types of embedding that pack eight dimensions into each number.
 _PACKED = ("binary", "ubinary")
+# No embedding is this long.
+_MAX_NORM = 1e9
 
 
 class Ranking(dict[Any, float]):
@@ -129,10 +131,16 @@ def _row(row: Json) -> Any:
 
 def _vector(values: Any, kind: str = "") -> "array[float]":
     if type(values) is str:
-        return array("d", array("f", base64.b64decode(values)))
+        return array("d", _unpacked(base64.b64decode(values)))
     if kind in _PACKED:
         return array("d", [byte >> bit & 1 for byte in values for bit in range(8)])
     return array("d", values)
+
+
+def _unpacked(raw: bytes) -> "array[Any]":
+    """A reply does not name its number type, but bytes read as floats give absurd values."""
+    floats = array("f", raw) if len(raw) % 4 == 0 else None
+    return floats if floats and math.hypot(*floats) < _MAX_NORM else array("b", raw)
 
 
 def _result(value: Any) -> Any:

@@ -1,9 +1,10 @@
+import base64
 import json
 import math
 
 import pytest
 
-from gateway.batching.agreement import answer_in, answer_in_stream, describe, distance
+from gateway.batching.agreement import agree, answer_in, answer_in_stream, describe, distance
 from tests.support.upstream import sse
 
 
@@ -106,3 +107,15 @@ def test_a_stream_has_the_answer_of_a_whole_reply(event):
     raw = b": waiting\n\n" + sse(event(" ye")) + sse(event("s")) + sse({"choices": []})
     assert answer_in_stream(raw + b"data: [DONE]\n\n") == "yes"
     assert answer_in_stream(raw + sse({"error": {"message": "broke"}})) is None
+
+
+def test_int8_vectors_in_base64_are_not_read_as_floats():
+    def answer(numbers):
+        packed = base64.b64encode(bytes(n % 256 for n in numbers)).decode()
+        return answer_in(json.dumps({"data": [{"embedding": packed}]}).encode())
+
+    # As a float, the first four bytes are NaN.
+    vector = [3, 9, -20, -1, *range(-100, 100)]
+    assert agree(answer(vector), answer(vector))
+    assert agree(answer(vector), answer([*vector[:-1], 100]))
+    assert not agree(answer(vector), answer(vector[::-1]))
