@@ -13,6 +13,8 @@ from fractions import Fraction
 from typing import Any
 from urllib.parse import unquote
 
+import msgspec
+
 from gateway.batching.base import Json
 from gateway.batching.details import Obstacle, Unbatchable
 
@@ -20,6 +22,9 @@ _MAX_SUBSCHEMAS = 2000
 _MAX_DEPTH = 32
 # References let a small schema ask for exponential work.
 _MAX_STEPS = 20_000
+# A long rule or a wide object counts as several steps each time that it is read.
+_BYTES_PER_STEP, _MEMBERS_PER_STEP = 256, 32
+_READ_WHOLE = frozenset({"type", "enum", "const", "required", "$ref", "multipleOf"})
 _INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 
 DEFINITIONS = ("$defs", "definitions")
@@ -202,12 +207,13 @@ class _Check:
 
     def _obeys(self, value: Any, word: str, schema: Json) -> bool:
         rule = schema[word]
+        if word in _READ_WHOLE:
+            self._spend(len(msgspec.json.encode(rule)) // _BYTES_PER_STEP)
         match word:
             case "type":
                 return any(_has_type(value, name) for name in _listed(rule))
             case "enum" | "const":
                 options = rule if word == "enum" else [rule]
-                self._spend(len(options) // 64)
                 return any(value == one and _identity(value) == _identity(one) for one in options)
             case "$ref":
                 return self.passes(value, resolve(rule, self._root))
@@ -241,6 +247,7 @@ class _Check:
 
     def _object_obeys(self, value: Json, word: str, schema: Json) -> bool:
         named = schema.get("properties", {})
+        self._spend(len(value) // _MEMBERS_PER_STEP)
         if word == "required":
             return all(name in value for name in schema[word])
         if word == "properties":

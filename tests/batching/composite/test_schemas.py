@@ -104,6 +104,20 @@ def test_endless_and_exponential_schemas_fail_instead_of_hanging():
     assert not conforms(1, {"$ref": "#/$defs/0", "$defs": chain | {"60": {}}})
 
 
+@pytest.mark.parametrize(
+    ("rule", "value"),
+    [
+        ({"required": ["a"] * 20_000}, {"a": 1}),
+        ({"type": ["null"] * 20_000 + ["integer"]}, 1),
+        ({"properties": {}}, dict.fromkeys(map(str, range(2000)))),
+    ],
+)
+def test_a_long_rule_or_wide_object_is_not_read_a_thousand_times(rule, value):
+    chain = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(10)}
+    assert conforms(value, rule)
+    assert not conforms(value, {"$ref": "#/$defs/0", "$defs": chain | {"10": rule}})
+
+
 def test_key_order_is_kept():
     root = nest({"properties": {"why": {}, "label": {}}}, ["1", "2", "10"])
     assert list(root["properties"]) == ["1", "2", "10"]
