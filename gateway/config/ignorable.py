@@ -14,7 +14,9 @@ _ESSENTIAL = (
     "system system_instruction instructions instruction prompt_name title",
     "chat_template chat_template_kwargs add_generation_prompt continue_final_message",
     "tools tool_choice functions function_call mcp_servers web_search_options",
-    "reasoning reasoning_effort thinking verbosity",
+    "parallel_tool_calls max_tool_calls data_sources search_parameters plugins instruct",
+    "reasoning reasoning_effort thinking think verbosity",
+    "safe_prompt safety_settings context_management",
     # The form of the answer.
     "stream stream_options response_format text format output_config output_format modalities",
     "audio include echo n best_of logprobs top_logprobs prompt_logprobs top_n return_documents",
@@ -24,11 +26,13 @@ _ESSENTIAL = (
     "max_tokens max_completion_tokens max_output_tokens min_tokens n_predict",
     "stop stop_sequences stop_token_ids options generation_config sampling_params",
     "temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty",
+    "parameters max_new_tokens ignore_eos use_beam_search length_penalty skip_special_tokens",
     # Vectors and scores.
     "dimensions output_dimension output_dimensionality output_dtype encoding_format embed_dtype",
     "embedding_types input_type task task_type normalize late_chunking embed_content_config",
     "truncate truncation truncation_direction truncation_side truncate_prompt_tokens",
     "max_tokens_per_doc max_tokens_per_query add_special_tokens raw_scores use_activation",
+    "normalized embd_normalize embedding_type endianness modality activation auto_truncate",
     # State and isolation.
     "previous_response_id conversation background container cached_content",
     "cache_salt extra_key inference_geo",

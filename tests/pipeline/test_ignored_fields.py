@@ -70,7 +70,10 @@ async def test_replicas_that_ignore_other_fields_share_no_call(launch, upstream,
 
 @pytest.mark.parametrize(
     "name",
-    ["messages", "Model", "max_tokens", "outputDimensionality", "cache_salt", "*", "a.b", "a b"],
+    [
+        *("messages", "Model", "max_tokens", "outputDimensionality", "cache_salt"),
+        *("parallel_tool_calls", "data_sources", "normalized", "*", "a.b", "a b"),
+    ],
 )
 def test_what_shapes_the_answer_or_is_no_name_is_refused_at_start(name):
     environ = {"BATCHGATE_UPSTREAM_URL": "http://127.0.0.1:1"}
