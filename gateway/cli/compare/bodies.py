@@ -6,6 +6,7 @@ from gateway.apis import paths
 from gateway.apis.registry import find_route
 from gateway.batching.base import Json
 from gateway.cli.compare.records import InputError, listed
+from gateway.config.ignorable import may_ignore
 from gateway.config.profiles import PROFILES, Profile
 
 # By the body field that holds a request's items. {} is the model.
@@ -29,6 +30,8 @@ _DATA_FIELDS = frozenset(
     {"id", "idx", "label", "labels", "output", "completion", "answer", "response", "target"}
     | {"expected", "ideal", "category", "class", "instruction", "sentiment", "chosen", "gold"}
 )
+# Requests have these too, beside the fields that shape their answer.
+_INCIDENTAL_FIELDS = frozenset({"user", "seed", "store", "metadata", "service_tier", "keep_alive"})
 
 
 class Template(NamedTuple):
@@ -65,7 +68,11 @@ def is_request(record: Json) -> bool:
     field = _items_field(record)
     if field is None or (field == "content" and type(record[field]) is not dict):
         return False
-    return "model" in record or _DATA_FIELDS.isdisjoint(record)
+    if "model" in record:
+        return True
+    # A data set may call its labels anything, so beside a bare text every field must be known.
+    unknown = any(map(may_ignore, record.keys() - _INCIDENTAL_FIELDS))
+    return _DATA_FIELDS.isdisjoint(record) and not (unknown and type(record[field]) is str)
 
 
 def _items_field(body: Json) -> str | None:

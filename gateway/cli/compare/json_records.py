@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.cli.compare.records import InputError, Record, Records
+from gateway.cli.compare.records import InputError, Record, Records, find_name
 
 # Lines that were copied out of an array keep their commas.
 _GAP = re.compile(r"[\s,]*")
@@ -13,10 +13,10 @@ _GAP = re.compile(r"[\s,]*")
 _decoder = json.JSONDecoder(parse_constant=lambda _: None)
 
 
-def read_json(text: str) -> Records:
+def read_json(text: str, column: str | None) -> Records:
     """Raises InputError."""
     records = list(_values(text))
-    if len(records) == 1 and (items := _array_in(records[0].value)) is not None:
+    if len(records) == 1 and (items := _array_in(records[0].value, column)) is not None:
         return Records([Record(*each) for each in enumerate(items, 1)], [], "item")
     return Records(records, [])
 
@@ -36,11 +36,13 @@ def _values(text: str) -> Iterator[Record]:
         yield Record(line, value)
 
 
-def _array_in(document: Any) -> list[Any] | None:
+def _array_in(document: Any, column: str | None) -> list[Any] | None:
     """The document itself, or its one list of objects, as in {"data": [...]}."""
     if type(document) is list:
         return document
     if type(document) is not dict or "messages" in document:
+        return None
+    if column and type(document.get(find_name(column, document))) is str:
         return None
     lists = [v for v in document.values() if type(v) is list and v and type(v[0]) is dict]
     return lists[0] if len(lists) == 1 else None

@@ -25,6 +25,8 @@ class Records(NamedTuple):
     notes: list[str]
     # What `Record.line` counts.
     unit: str = "line"
+    # False for a table's rows, even if a column is called `prompt` or `input`.
+    may_be_requests: bool = True
 
 
 def same_name(first: str, second: str) -> bool:

@@ -70,7 +70,7 @@ def _read_records(name: str, template: Template) -> Records:
         raise InputError("has no requests")
     match template.format or _BY_SUFFIX.get(suffix) or _format_of(text, template):
         case "json":
-            return read_json(text)
+            return read_json(text, template.column)
         case "csv":
             return read_table(text, template.column, template.label_column)
     # Not splitlines(), which also breaks at characters that a text may hold.
@@ -93,13 +93,22 @@ def _format_of(text: str, template: Template) -> str:
     if template.column or template.label_column:
         return "csv"
     if looks_like_table(text):
-        raise InputError("looks like a table: give --column, or --format text to send each line")
+        raise InputError(
+            "looks like a table: give --column (the first row must name the columns), or "
+            "--format text to send each line"
+        )
     return "text"
 
 
 def _to_requests(records: Records, template: Template) -> Samples:
     requests: list[InputRequest] = []
     notes, unit, blank = list(records.notes), records.unit, []
+    first = records.items[0].value if records.items else None
+    if not template.column and type(first) is dict and len(first) == 1:
+        if not (records.may_be_requests and is_request(first)):
+            notes.append(f"The texts are those under {listed(first)}.")
+        if not records.may_be_requests:
+            template = template._replace(column=next(iter(first)))
     for record in records.items:
         try:
             if not (request := _to_request(record, template)):
@@ -116,11 +125,8 @@ def _to_requests(records: Records, template: Template) -> Samples:
     if not requests:
         raise InputError("has no requests")
     if template.label_column and all(each.label is None for each in requests):
-        first = records.items[0].value
         has = f": it has {listed(first)}" if type(first) is dict else ""
         raise InputError(f'has no labels in a column "{template.label_column}"{has}')
-    if not template.column and type(first := records.items[0].value) is dict and len(first) == 1:
-        notes += [] if is_request(first) else [f"The texts are those under {listed(first)}."]
     if blank:
         notes.append(f"Left out for having no text: {len(blank)}, first {unit} {blank[0]}.")
     if unit == "item":

@@ -1,8 +1,9 @@
-"""Reading CSV and TSV. A table that could be read in two ways is refused."""
+"""Reading CSV and TSV. A table that could be read in two ways is refused, or gets a note."""
 
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -18,6 +19,8 @@ _FIRST_ROWS = 30
 # What a column might be called, unlike most texts.
 _NAME = re.compile(r"[^\W\d][\w()/%#-]*( [\w()/%#-]+){0,2}")
 _TOTALS = re.compile(r"(grand |sub)?(total|totals|sum|average):?", re.IGNORECASE)
+# What Markdown puts below a header.
+_RULE = re.compile(r":?-{3,}:?")
 
 
 class _Row(NamedTuple):
@@ -45,28 +48,60 @@ def read_table(text: str, column: str | None, label_column: str | None) -> Recor
     # With one column the header shows no delimiter, and the rows must.
     faults = []
     for delimiter, header in headers.items():
-        # Many programs write tabs with no quoting, and leave the texts' own quotes as they are.
-        for is_quoted in (True, False) if delimiter == "\t" and width > 1 else (True,):
-            if len(header.names) == width:
-                try:
-                    rows = list(_rows(text, delimiter, is_quoted=is_quoted, strict=True))
-                    return _records(header, rows, (column, label_column))
-                except InputError as fault:
-                    faults.append(fault)
+        if len(header.names) == width:
+            try:
+                return _read(text, delimiter, header, (column, label_column))
+            except InputError as fault:
+                faults.append(fault)
     raise faults[0]
 
 
+def _read(text: str, delimiter: str, header: _Row, wanted: tuple[str | None, ...]) -> Records:
+    """Many programs write tabs with no quoting, and leave the texts' own quotes as they are."""
+
+    def read(*, is_quoted: bool) -> Records:
+        rows = list(_rows(text, delimiter, is_quoted=is_quoted, strict=True))
+        return _records(header, rows, wanted)
+
+    by_line = None
+    if len(header.names) > 1:
+        with suppress(InputError):
+            by_line = read(is_quoted=False)
+    try:
+        quoted = read(is_quoted=True)
+    except InputError:
+        if by_line and delimiter == "\t":
+            return by_line
+        raise
+    if not by_line or len(by_line.items) <= len(quoted.items):
+        return quoted
+    # A quote that starts one text and another that ends a later one enclose the rows between them.
+    line = min({each.line for each in by_line.items} - {each.line for each in quoted.items})
+    chosen, read_as = (by_line, "a row") if delimiter == "\t" else (quoted, "part of one cell")
+    chosen.notes.append(f"Line {line} is within quotes but has a row's cells: read as {read_as}.")
+    return chosen
+
+
 def looks_like_table(text: str) -> bool:
-    """Whether a row of names is followed by rows that are all as wide as it is."""
+    """Whether most rows have the same number of cells, or most of those below a row of names."""
+    start = text[: 2**20]
     for delimiter in _DELIMITERS:
-        # In prose, a space follows a comma.
-        rows = _first_rows(re.sub(r"[,;] ", " ", text[: 2**20]), delimiter)
-        for at, row in enumerate(rows[:-2]):
-            is_header = len(row.names) > 1 and all(map(_NAME.fullmatch, row.names))
-            below = [len(each.cells) == len(row.cells) for each in rows[at + 1 :]]
-            if is_header and sum(below) >= 0.8 * len(below):
-                return True
+        # In prose a space follows a comma, so such a comma counts only below a first row of names.
+        rows = _first_rows(re.sub(r"[,;] ", " ", start), delimiter)
+        widths = Counter(len(row.cells) for row in rows if len(row.names) > 1)
+        if (
+            max(widths.values(), default=0) >= max(2, 0.8 * len(rows))
+            or any(_has_header(rows[at:]) for at in range(len(rows)))
+            or _has_header(_first_rows(start, delimiter))
+        ):
+            return True
     return False
+
+
+def _has_header(rows: list[_Row]) -> bool:
+    if len(rows) < 3 or len(rows[0].names) < 2 or not all(map(_NAME.fullmatch, rows[0].names)):
+        return False
+    return sum(len(row.cells) == len(rows[0].cells) for row in rows[1:]) >= 0.8 * len(rows[1:])
 
 
 def _rows(text: str, delimiter: str, *, is_quoted: bool, strict: bool) -> Iterator[_Row]:
@@ -135,13 +170,17 @@ def _records(header: _Row, rows: list[_Row], wanted: tuple[str | None, ...]) -> 
         notes.append(f"The header is line {header.line}. Rows above it were left out: {above}.")
     # Files that were joined repeat their header.
     rows = [row for row in rows if row.line > header.line and row.cells != header.cells]
-    if rows and len(header.names) > 1 and _TOTALS.fullmatch(rows[-1].cells[0]):
+    if rows and len(header.names) > 1 and all(map(_RULE.fullmatch, rows[0].names)):
+        del rows[0]
+    if rows and len(header.names) > 1 and _is_totals(rows[-1], header, wanted):
         notes.append(f"Line {rows.pop().line} was left out as a row of totals.")
     names = header.cells
     named = max(at for at, name in enumerate(names, 1) if name)
     # Some programs end every row but the header with a delimiter.
     is_padded = all(row.cells[len(names) :] == [""] for row in rows)
     for row in rows:
+        if len(header.names) > 1 and sorted(row.names) == sorted(header.names):
+            raise InputError(f"has its columns in another order from line {row.line}: use one")
         if not (named <= len(row.cells) <= len(names) + is_padded):
             raise InputError(
                 f"has {len(names)} cells in its header, but {len(row.cells)} at line {row.line}: "
@@ -151,4 +190,13 @@ def _records(header: _Row, rows: list[_Row], wanted: tuple[str | None, ...]) -> 
         Record(row.line, {name: cell for name, cell in zip(names, row.cells, strict=False) if name})
         for row in rows
     ]
-    return Records(records, notes)
+    return Records(records, notes, may_be_requests=False)
+
+
+def _is_totals(row: _Row, header: _Row, wanted: tuple[str | None, ...]) -> bool:
+    """`average` may as well be a rating or a text, which has words in the other wanted column."""
+    has_words = any(
+        any(map(str.isalpha, cell)) and any(same_name(name, each) for each in filter(None, wanted))
+        for name, cell in zip(header.cells[1:], row.cells[1:], strict=False)
+    )
+    return bool(_TOTALS.fullmatch(row.cells[0])) and not has_words

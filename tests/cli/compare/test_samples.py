@@ -95,6 +95,7 @@ def test_a_table_reads_back_as_it_was_written(tmp_path, rows, delimiter, quoting
         ("t.csv", "review\nGood, cheap\nBad"),
         ("t.csv", "review;price\nGood, cheap;1\nBad;2\nTotal;3"),
         ("t.tsv", 'id\treview\n"1" a\tGood, cheap\n2\tBad'),
+        ("t.md", "| id | review |\n|---|:---:|\n| 1 | Good, cheap |\n| 2 | Bad |"),
         ("t.txt", "id\treview\n1\tGood, cheap\n2\tBad"),
         ("t.jsonl", '{"review": "Good, cheap"}\n{"review": NaN}\n{"Review": "Bad"}'),
         ("t.jsonl", '{\n "review": "Good, cheap"\n},\n{\n "review": "Bad"\n}'),
@@ -110,6 +111,8 @@ def test_records_as_people_save_them(tmp_path, name, content):
     ("name", "content"),
     [
         ("t.csv", 'review\n"Good, cheap"\nBad'),
+        ("t.csv", 'prompt\n"Good, cheap"\nBad'),
+        ("t.csv", 'input\n"Good, cheap"\nBad'),
         ("t.json", '["Good, cheap", "Bad"]'),
         ("t.jsonl", '{"review": "Good, cheap"}\n{"review": "Bad"}'),
         ("t.txt", "Good, cheap\nBad"),
@@ -141,6 +144,11 @@ def test_what_was_left_out_is_said_and_lines_are_the_files_own(tmp_path):
         ("t.csv", "Reviews\nid,text\n1,a\n2,b", None, "may not be a header"),
         ("t.csv", "Monthly export\n\ntext\na\nb", None, "may not be a header"),
         ("t.txt", "id,text\n1,a\n2,b", None, "looks like a table"),
+        ("t.txt", "It broke in a week.\t0\nFine, I think.\t1", None, "looks like a table"),
+        ("t.txt", "It broke in a week.,0\nFine.,1", None, "looks like a table"),
+        ("t.txt", "text, gold\nIt broke., no\nFine., yes", None, "looks like a table"),
+        ("t.csv", "id,text\n1,a\ntext,id\nb,2", "text", "in another order from line 3"),
+        ("t.jsonl", '{"input": "a", "topic": "b"}', None, "choose one with --column"),
         ("t.txt", '{"id": 1, "text": "a"}', None, "looks like JSON"),
         ("t.jsonl", '{"input": "a", "output": "b"}', None, "choose one with --column"),
         ("t.json", '[{"text": "a"}, {"txt": "b"}]', "text", 'item 2 has no column "text"'),
@@ -165,3 +173,24 @@ def test_a_label_beside_a_request_is_not_sent(tmp_path):
     assert (request.body, request.label) == (BODIES[0], "1")
     with pytest.raises(InputError, match='no labels in a column "gold"'):
         read(tmp_path, "t.jsonl", line, label_column="gold")
+
+
+def test_stray_quotes_swallow_no_rows_in_silence(tmp_path):
+    content = 'text\tgold\n"Jaws was good\t1\nDull\t0\nI liked Jaws"\t1'
+    samples = read(tmp_path, "t.tsv", content, column="text")
+    assert texts_of(samples) == ['"Jaws was good', "Dull", 'I liked Jaws"']
+    assert samples.notes == ["Line 3 is within quotes but has a row's cells: read as a row."]
+
+    samples = read(tmp_path, "t.csv", content.replace("\t", ","), column="text")
+    assert len(samples.requests) == 1 and "read as part of one cell" in samples.notes[0]
+
+
+@pytest.mark.parametrize("content", ["gold,text\nbad,No\naverage,So", "text,gold\nNo,a\nSum,b"])
+def test_a_last_row_of_data_is_not_taken_for_totals(tmp_path, content):
+    samples = read(tmp_path, "t.csv", content, column="text", label_column="gold")
+    assert (len(samples.requests), samples.notes) == (2, [])
+
+
+def test_a_lone_record_is_not_taken_for_the_list_in_it(tmp_path):
+    content = '{"text": "a", "entities": [{"text": "b"}, {"text": "c"}]}'
+    assert texts_of(read(tmp_path, "t.jsonl", content, column="text")) == ["a"]
