@@ -1,9 +1,10 @@
-"""Wiring: start the listeners, follow the config and key files, drain, and stop."""
+"""Wiring: start the listeners, follow the config, key and certificate files, drain, and stop."""
 
 import asyncio
 import contextlib
 import os
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 import structlog
@@ -12,6 +13,8 @@ from aiohttp import web
 from gateway import __version__
 from gateway.admin.history import History
 from gateway.admin.routes import admin_app
+from gateway.admin.token import require_token
+from gateway.config.certificate import Certificate, load_certificate, shown_time
 from gateway.config.file import DEFAULT, Config
 from gateway.config.memory import connection_bytes
 from gateway.config.reloading import Reloader, Stamp
@@ -50,11 +53,14 @@ class Gateway:
         self.handler = Handler(settings, self.pipeline, self.recorder, self.jobs)
         self.ready = False
         self._tasks: list[asyncio.Task[None]] = []
+        self._certificate: Certificate | None = None
+        admin = admin_app(self)
+        admin.middlewares.append(require_token(lambda: self.config.admin_token))
         self._runners = (
             web.ServerRunner(
                 web.Server(self.handler.__call__, handler_cancellation=True), shutdown_timeout=0.1
             ),
-            web.AppRunner(admin_app(self), handler_cancellation=True, shutdown_timeout=0.1),
+            web.AppRunner(admin, handler_cancellation=True, shutdown_timeout=0.1),
         )
         metrics, proxy_bytes = self.recorder.metrics, connection_bytes(settings) - _ADMIN_BYTES
         self.proxy = Listener("proxy", metrics, proxy_bytes, self._proxy_cap)
@@ -73,6 +79,8 @@ class Gateway:
     async def start(self) -> None:
         """Raises SettingError. Call `stop` either way."""
         settings = self.settings
+        if certificate := load_certificate(settings):
+            self._present(certificate)
         await self._apply(self.config)
         if self.jobs:
             await self.jobs.start()
@@ -86,7 +94,7 @@ class Gateway:
         log.info(
             "started",
             version=__version__,
-            listen=f"http://{listen}",
+            listen=f"{'https' if certificate else 'http'}://{listen}",
             admin=f"http://{admin}",
             upstream=",".join(
                 str(BaseUrl(each.shown_url).join("/v1/...")) for each in default.endpoints
@@ -144,6 +152,11 @@ class Gateway:
         if self.jobs:
             self.jobs.configure(config)
 
+    def _present(self, certificate: Certificate) -> None:
+        self._certificate, self.proxy.tls = certificate, certificate.context
+        for warning in certificate.warnings(datetime.now(UTC)):
+            log.warning("setting", problem=warning)
+
     async def _follow_files(self) -> None:
         # Unknown at first: a file may have changed since it was read.
         applied: dict[str, Stamp] = {}
@@ -163,16 +176,25 @@ class Gateway:
 
     async def _reload(self, *, is_asked: bool) -> None:
         config, problems = await asyncio.to_thread(self._reloader.reload, self.config)
+        try:
+            certificate = await asyncio.to_thread(load_certificate, self.settings)
+        except SettingError as error:
+            certificate = self._certificate
+            problems.append(str(error))
         for problem in problems:
             log.error("config_rejected", problem=problem)
         if problems:
             self.recorder.reloaded("rejected")
+        changes: dict[str, object] = {}
+        if certificate and certificate != self._certificate:
+            self._present(certificate)
+            changes["certificate_expires"] = shown_time(certificate.expires)
         if config != self.config or list(config.upstreams) != list(self.config.upstreams):
             await self._apply(config)
+            changes |= {"tenants": len(config.tenants), "upstreams": len(config.upstreams)}
+        if changes:
             self.recorder.reloaded("applied")
-            log.info(
-                "config_reloaded", tenants=len(config.tenants), upstreams=len(config.upstreams)
-            )
+            log.info("config_reloaded", **changes)
         elif is_asked and not problems:
             log.info("config_unchanged")
 

@@ -2,8 +2,11 @@
 
 import asyncio
 import dataclasses
+from enum import StrEnum
 from typing import Any
 
+from gateway.apis import paths
+from gateway.config.certificate import Certificate, shown_time
 from gateway.config.endpoints import EndpointConfig
 from gateway.config.file import Config, Upstream
 from gateway.config.redis_url import RedisAddress
@@ -21,7 +24,17 @@ from gateway.upstream.faults import is_bad_key
 _TIMEOUT_S = 10
 
 
-def describe(settings: Settings, config: Config) -> list[str]:
+class Verdict(StrEnum):
+    OK = "ok"
+    # It answers, but perhaps not as the operator meant. This does not fail the check.
+    WARNING = "warning:"
+    FAILED = "FAILED"
+
+
+Result = tuple[Verdict, str]
+
+
+def describe(settings: Settings, config: Config, certificate: Certificate | None) -> list[str]:
     """The effective configuration, without secrets."""
     lines = ["Settings"]
     for setting in DEFINITIONS:
@@ -30,6 +43,9 @@ def describe(settings: Settings, config: Config) -> list[str]:
             value = config.upstreams["default"].shown_url
         hidden = setting.secret and isinstance(value, str)
         lines.append(f"  {setting.variable:<32} {'(set, not shown)' if hidden else _shown(value)}")
+    if certificate:
+        names, expires = ", ".join(certificate.names) or "no name", shown_time(certificate.expires)
+        lines += ["Certificate", f"  for {names}, until {expires}"]
     lines.append("Upstreams")
     for name, upstream in config.upstreams.items():
         lines += _describe_upstream(name, upstream)
@@ -73,11 +89,11 @@ def _fields(fields: dict[str, Any]) -> str:
     return " ".join(f"{name}={_shown(value)}" for name, value in fields.items() if value)
 
 
-async def try_connections(settings: Settings, config: Config) -> list[tuple[bool, str]]:
+async def try_connections(settings: Settings, config: Config) -> list[Result]:
     configured = [(u, each) for u in config.upstreams.values() for each in u.endpoints]
     found = await asyncio.gather(*(_addresses(each) for _, each in configured))
     unknown = [
-        (False, f"Upstream {each.shown_url}: its name has no address")
+        (Verdict.FAILED, f"Upstream {each.shown_url}: its name has no address")
         for (_, each), addresses in zip(configured, found, strict=True)
         if not addresses
     ]
@@ -95,20 +111,18 @@ async def _addresses(config: EndpointConfig) -> list[str]:
     return await addresses_of(config.host) if config.uses_dns else [""]
 
 
-async def _try_redis(address: RedisAddress) -> tuple[bool, str]:
+async def _try_redis(address: RedisAddress) -> Result:
     membership = Membership(address, key_prefix("check", ""))
     try:
         await membership.open(Limits(), (), None)
     except (LinkError, TimeoutError) as error:
-        return False, f"Redis {address}: {str(error) or 'no answer'}"
+        return Verdict.FAILED, f"Redis {address}: {str(error) or 'no answer'}"
     finally:
         await membership.close()
-    return True, f"Redis {address}: runs the queue's script"
+    return Verdict.OK, f"Redis {address}: runs the queue's script"
 
 
-async def _try_endpoint(
-    upstream: Upstream, config: EndpointConfig, address: str
-) -> tuple[bool, str]:
+async def _try_endpoint(upstream: Upstream, config: EndpointConfig, address: str) -> Result:
     """Asks for the model list, which costs nothing."""
     endpoint = Endpoint(upstream, config, _TIMEOUT_S, address)
     client, label = endpoint.client, f"Upstream {config.shown_url}"
@@ -117,12 +131,19 @@ async def _try_endpoint(
     try:
         status, body = await ask_for_models(endpoint)
     except GatewayError as error:
-        return False, f"{label}: {error} ({type(error.__cause__).__name__})"
+        return Verdict.FAILED, f"{label}: {error} ({type(error.__cause__).__name__})"
     finally:
         await client.close()
     if config.api_key and is_bad_key(status, body, upstream.profile):
-        return False, f"{label}: refuses the key ({status} for the model list)"
-    note = "; callers bring their own keys" if status in (401, 403) and not config.api_key else ""
+        return Verdict.FAILED, f"{label}: refuses the key ({status} for the model list)"
+    line = f"{label}: answers {status} for the model list"
     if status == 404:
-        note = "; if this server has one, the URL's path is wrong"
-    return status < 500 or status == 501, f"{label}: answers {status} for the model list{note}"
+        asked = endpoint.url.join(paths.MODEL_LIST).raw_path
+        return Verdict.WARNING, f"{line}; if this server has one, the URL's path is wrong ({asked})"
+    if 300 <= status < 400:
+        return Verdict.WARNING, f"{line}; no redirect is followed, so set the URL that it leads to"
+    if status in (401, 403) and not config.api_key:
+        if not (upstream.takes_callers_key or config.holds_key):
+            return Verdict.WARNING, f"{line}; it is sent no caller's key, so set its api_key_env"
+        line += "; callers bring their own keys"
+    return Verdict.OK if status < 500 or status == 501 else Verdict.FAILED, line

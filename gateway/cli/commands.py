@@ -12,6 +12,7 @@ import secrets
 import signal
 import sys
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ from gateway.admin.collect import collect
 from gateway.app import Gateway
 from gateway.cli import check
 from gateway.cli.compare import command as compare
+from gateway.cli.overlaps import overlaps
+from gateway.config.certificate import load_certificate
 from gateway.config.file import Config, key_digest, load_config
 from gateway.config.settings import (
     PREFIX,
@@ -120,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _warnings(settings: Settings, config: Config) -> list[str]:
-    warnings = unknown_variables(os.environ, config.variables)
+    warnings = unknown_variables(os.environ, config.variables) + overlaps(config)
     if settings.redis_url and not settings.fleet_secret:
         warnings.append(
             f"{PREFIX}FLEET_SECRET is not set: what goes through Redis is encrypted with the "
@@ -142,13 +145,15 @@ def _keygen(tenant: str) -> int:
 
 
 def _check(settings: Settings, config: Config, *, offline: bool) -> int:
-    print("\n".join(check.describe(settings, config)))
-    for warning in _warnings(settings, config):
+    certificate = load_certificate(settings)
+    print("\n".join(check.describe(settings, config, certificate)), flush=True)
+    dates = certificate.warnings(datetime.now(UTC)) if certificate else []
+    for warning in _warnings(settings, config) + dates:
         print(f"warning: {warning}", file=sys.stderr)
     results = [] if offline else uvloop.run(check.try_connections(settings, config))
-    for good, line in results:
-        print(f"{'ok    ' if good else 'FAILED'} {line}")
-    return 0 if all(good for good, _ in results) else 1
+    for verdict, line in results:
+        print(f"{verdict:<6} {line}")
+    return int(any(verdict is check.Verdict.FAILED for verdict, _ in results))
 
 
 def _allow_many_sockets() -> None:

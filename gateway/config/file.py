@@ -129,6 +129,8 @@ class Config:
     upstreams: Mapping[str, Upstream]
     # What it was read from.
     text: str = field(default="", compare=False, repr=False)
+    # The setting, as its file last had it.
+    admin_token: str | None = field(default=None, repr=False)
 
     @property
     def has_keys(self) -> bool:
@@ -174,7 +176,7 @@ def load_config(settings: Settings, environ: Mapping[str, str], text: str | None
         )
     if settings.job_store:
         _require_keys_for_jobs(config)
-    return config
+    return replace(config, admin_token=settings.admin_token)
 
 
 def _require_keys_for_jobs(config: Config) -> None:

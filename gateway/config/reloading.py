@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from gateway.config import values
 from gateway.config.file import Config, load_config
 from gateway.config.settings import PREFIX, SettingError, Settings, read_secret, secret_path
 
-_HELD_KEY = f"{PREFIX}UPSTREAM_API_KEY"
+# The secret settings whose files are followed, by their variables.
+_FOLLOWED = {PREFIX + name.upper(): name for name in ("upstream_api_key", "admin_token")}
 
 Stamp = tuple[int, ...]
 
@@ -26,9 +28,10 @@ class Reloader:
     ) -> None:
         """`flagged` has the flags, under the names of their variables."""
         self._settings, self._environ = settings, dict(environ)
-        names = (_HELD_KEY, f"{_HELD_KEY}_FILE")
-        if any(flagged.get(name) for name in names):
-            self._environ |= {name: flagged.get(name, "") for name in names}
+        for variable in _FOLLOWED:
+            names = (variable, f"{variable}_FILE")
+            if any(flagged.get(name) for name in names):
+                self._environ |= {name: flagged.get(name, "") for name in names}
         # The last good content of each key file, by its variable.
         self._keys: dict[str, str] = {}
         # The words of a rejection, which names the variable whose key file is not there yet.
@@ -37,10 +40,11 @@ class Reloader:
             self._read_key(name)
 
     def stamps(self, config: Config) -> dict[str, Stamp]:
-        """Something that changes with each file that this config comes from."""
+        """Something that changes with each file that this config or the certificate comes from."""
         variables = (*self._key_files(config), *self._wanted)
         paths = [secret_path(self._environ, name) for name in variables]
-        return {path: _stamp(path) for path in (self._settings.config, *paths) if path}
+        own = (self._settings.config, self._settings.tls_cert_file, self._settings.tls_key_file)
+        return {path: _stamp(path) for path in (*own, *paths) if path}
 
     def reload(self, current: Config) -> tuple[Config, list[str]]:
         """The config to use from now on, and a line for each thing that was kept as it was."""
@@ -48,8 +52,8 @@ class Reloader:
         # A key that has left the config and comes back is read from its file.
         keys = {name: self._keys[name] for name in self._key_files(current) if name in self._keys}
         environ = self._environ | keys | {f"{name}_FILE": "" for name in keys}
-        held_key = keys.get(_HELD_KEY, self._settings.upstream_api_key)
-        settings = replace(self._settings, upstream_api_key=held_key)
+        renewed: dict[str, Any] = {_FOLLOWED[name]: keys[name] for name in _FOLLOWED.keys() & keys}
+        settings = replace(self._settings, **renewed)
         config, self._wanted = current, set()
         for text in (None, current.text):
             try:
@@ -63,7 +67,7 @@ class Reloader:
         return config, list(dict.fromkeys(filter(None, problems)))
 
     def _key_files(self, config: Config) -> list[str]:
-        paths = {name: secret_path(self._environ, name) for name in (_HELD_KEY, *config.variables)}
+        paths = {name: secret_path(self._environ, name) for name in (*_FOLLOWED, *config.variables)}
         return [name for name, path in paths.items() if path and not _is_special(path)]
 
     def _read_key(self, variable: str) -> str:

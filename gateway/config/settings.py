@@ -80,6 +80,20 @@ class Settings:
     admin_listen: Address = _setting(
         values.ADDRESS, "127.0.0.1:8791", "Where probes, metrics and the status page are served."
     )
+    tls_cert_file: str | None = _setting(
+        values.FILE_PATH,
+        None,
+        "The proxy speaks HTTPS with this PEM certificate chain. The admin port stays HTTP.",
+    )
+    tls_key_file: str | None = _setting(
+        values.FILE_PATH, None, "That certificate's private key, in PEM form with no password."
+    )
+    admin_token: str | None = _setting(
+        values.KEY,
+        None,
+        "Needed for all admin routes but the two probes, as a bearer token or a Basic password.",
+        secret=True,
+    )
     redis_url: RedisAddress | None = _setting(
         Kind(ALLOWED_FORMS, parse_redis_url),
         None,

@@ -144,7 +144,14 @@ def _store_location(text: str) -> str:
     return text
 
 
+def _file_path(text: str) -> str:
+    if "-----BEGIN" in text or "\n" in text:
+        raise Refused("it must be a file's path, not its content")
+    return text
+
+
 TEXT = Kind("any text", str)
+FILE_PATH = Kind("a file's path", _file_path)
 STORE_LOCATION = Kind("a file's path, or a postgresql:// URL", _store_location)
 BOOLEAN = Kind("true or false", _boolean)
 ADDRESS = Kind("host:port, such as 127.0.0.1:8790", _address)

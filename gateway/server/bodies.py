@@ -211,7 +211,8 @@ class Body:
             raise GatewayError(Code.body_too_large, f"The body is over the limit of {limit}.")
 
     def _overhead(self) -> int:
-        return _REQUEST_BYTES + _HEAD_COPIES * connection_of(self._http).head_bytes
+        connection = connection_of(self._http)
+        return _REQUEST_BYTES + _HEAD_COPIES * connection.head_bytes + connection.tls_bytes
 
     def _hold(self, body_bytes: int, other_bytes: int) -> bool:
         claim, size = self._claim, body_bytes + other_bytes

@@ -114,8 +114,10 @@ class Connection(asyncio.BufferedProtocol):
         return self._owner.read_buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        owner, http = self._owner, self._http
-        data = owner.read_buffer[:nbytes].tobytes()
+        self.data_received(self._owner.read_buffer[:nbytes].tobytes())
+
+    def data_received(self, data: bytes) -> None:
+        owner, http, nbytes = self._owner, self._http, len(data)
         if self._left_bytes >= nbytes and http and not self._buffer:
             self._left_bytes -= nbytes
             self._give_body(http, data)
@@ -296,7 +298,13 @@ class Connection(asyncio.BufferedProtocol):
         if self._http:
             # Twice as bytes, and as text, which takes two bytes a character if it is not UTF-8.
             held += _HTTP_BYTES + 4 * self.head_bytes
-        return held + SOCKET_BYTES + min(self.transport.get_write_buffer_size(), WRITE_AHEAD_BYTES)
+        held += min(self.transport.get_write_buffer_size(), WRITE_AHEAD_BYTES)
+        return held + SOCKET_BYTES + self.tls_bytes
+
+    @property
+    def tls_bytes(self) -> int:
+        """An estimate of what TLS adds. While a request is open, the memory budget counts it."""
+        return 0
 
     def shrink(self) -> None:
         """For an idle connection: forgets its last request, which aiohttp would keep."""
@@ -312,8 +320,14 @@ class Connection(asyncio.BufferedProtocol):
         self._advance()
         return True
 
-    def refuse(self, error: GatewayError, reason: str) -> None:
-        """Ends the connection, with this error if a request is waiting for its response."""
+    def refuse_head(self, start: bytes, error: GatewayError) -> None:
+        """Refuses a new connection for how its input starts."""
+        self._buffer += start
+        self._start = start[:_ROUTE_BYTES]
+        self.refuse(error, "malformed")
+
+    def refuse(self, error: GatewayError | None, reason: str) -> None:
+        """Ends the connection, with the error, if any, if a request is waiting for its response."""
         if self._is_refused:
             return
         self._is_refused, request, transport = True, self.request, self.transport
@@ -324,7 +338,7 @@ class Connection(asyncio.BufferedProtocol):
         self._detach()
         self._buffer = bytearray()
         self._is_answering = False
-        if can_answer and not transport.is_closing():
+        if error and can_answer and not transport.is_closing():
             self.refusal = error.with_traceback(None)
             transport.write(framing.error_response(error, self._start))
             transport.write_eof()

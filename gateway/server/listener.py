@@ -1,6 +1,7 @@
 """A listening port, which keeps its connections within their share of descriptors and memory."""
 
 import asyncio
+import ssl
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -12,6 +13,7 @@ from gateway.config.values import Address
 from gateway.errors import Code, GatewayError
 from gateway.server.connection import SOCKET_BYTES, Connection, Phase
 from gateway.server.framing import MAX_HEAD_BYTES
+from gateway.server.tls import TlsConnection
 from gateway.telemetry.metrics import Metrics
 from gateway.upstream.client import descriptor_limit
 
@@ -28,7 +30,7 @@ _QUEUE_DESCRIPTORS = 4096
 _GIVES_WAY_S = {Phase.HEAD: 1, Phase.IDLE: 0, Phase.BODY: 1, Phase.WRITE: 10}
 _RANKS = {phase: rank for rank, phase in enumerate(_GIVES_WAY_S)}
 _REASONS = (
-    *("head_too_large", "head_timeout", "malformed", "connection_limit"),
+    *("head_too_large", "head_timeout", "malformed", "tls_handshake", "connection_limit"),
     *("evicted_for_descriptors", "evicted_for_memory"),
 )
 
@@ -78,6 +80,8 @@ class Listener:
         self._cap, self._next_search_s = cap(), 0.0
         self._runner: web.BaseRunner | None = None
         self._socket: asyncio.Server | None = None
+        # For new connections. Open ones keep the certificate that they began with.
+        self.tls: ssl.SSLContext | None = None
 
     async def start(self, runner: web.BaseRunner, address: Address) -> None:
         """Raises OSError. Call `stop` either way."""
@@ -93,9 +97,12 @@ class Listener:
 
         self.server.request_factory = note_request
         self._socket = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self), address.host, address.port, backlog=_BACKLOG
+            self._connect, address.host, address.port, backlog=_BACKLOG
         )
         self.address = Address(*self._socket.sockets[0].getsockname()[:2])
+
+    def _connect(self) -> Connection:
+        return TlsConnection(self, self.tls) if self.tls else Connection(self)
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -198,7 +205,7 @@ class Listener:
             return
         message = f"Unread requests are over the limit of {self._max_bytes / MB:.0f} MB."
         for each in sorted(held, key=lambda each: held[each] * (each.since_s - now_s - 0.1)):
-            if each.phase is Phase.IDLE and each.request:
+            if each.phase is Phase.IDLE and each.request and not each.tls_bytes:
                 each.shrink()
             elif each.drop_pipelined():
                 self._dropped["evicted_for_memory"].value += 1

@@ -154,11 +154,11 @@ def break_off(http: web.BaseRequest, *, discard: bool = False) -> None:
     transport = http.transport
     if transport is None:
         return
-    if http.version < (1, 1):
-        # With no chunks to be left unfinished, only a reset shows it.
+    if needs_reset := http.version < (1, 1):
+        # With no chunks to be left unfinished, only a reset shows it. TLS must not close either.
         linger = struct.pack("ii", 1, 0)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
-    if discard:
+    if discard or needs_reset:
         transport.abort()
     else:
         transport.close()

@@ -8,6 +8,7 @@ import re
 import ssl
 import sys
 import tomllib
+from datetime import UTC, datetime
 
 import pytest
 import trustme
@@ -15,8 +16,9 @@ import trustme
 from gateway import __version__
 from gateway.config.file import key_digest
 from gateway.config.settings import DEFINITIONS
+from tests.support.certificates import Certificates
 from tests.support.pools import KEYS, key_of, keyed_pool
-from tests.support.upstream import SimulatedUpstream, refusal
+from tests.support.upstream import SimulatedUpstream, always, refusal
 from tests.support.valkey import free_port
 
 ANY_PORTS = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0")
@@ -93,13 +95,41 @@ async def test_check_shows_no_secret_and_tries_each_connection(upstream, redis_s
     assert (await run("check", "--offline", **environ))[0] == 0
 
 
-async def test_check_points_out_a_missing_model_list(upstream):
-    async def not_found(call):
-        return refusal(404)
+@pytest.mark.parametrize(
+    ("answer", "named"), [(404, "path is wrong (/api/v1/models)"), (308, "no redirect")]
+)
+async def test_check_warns_of_a_missing_model_list(upstream, answer, named):
+    upstream.behave = always(answer)
+    status, out, _ = await run("check", BATCHGATE_UPSTREAM_URL=f"{upstream.url}/api")
+    last = out.splitlines()[-1]
+    assert (status, last.startswith("warning: Upstream"), named in last) == (0, True, True)
 
-    upstream.behave = not_found
-    status, out, _ = await run("check", BATCHGATE_UPSTREAM_URL=upstream.url)
-    assert (status, "path is wrong" in out) == (0, True)
+
+async def test_check_warns_of_upstreams_that_overlap_or_lack_a_key(upstream, tmp_path):
+    table = f'url = "{upstream.url}"\nmodels = ["gpt-*"]\nrpm = 60\n'
+    (config := tmp_path / "config.toml").write_text(f"[upstreams.a]\n{table}[upstreams.b]\n{table}")
+    upstream.behave = always(401)
+    status, out, err = await run("check", "--upstream-url", upstream.url, "--config", str(config))
+    shadowed, unshared = re.findall("^warning: (.*)", err, re.M)
+    assert (status, "never selects" in shadowed, "its own rpm" in unshared) == (0, True, True)
+    assert re.findall(r"^(\S+) +Upstream", out, re.M) == ["warning:", "warning:", "ok"]
+
+
+async def test_the_certificate_is_checked_before_it_is_served(upstream, http, tmp_path):
+    files, url = Certificates(tmp_path), ("--upstream-url", upstream.url)
+    async with (
+        serving(upstream.url, **files.environ) as started,
+        http.get(f"{started['listen']}/v1/models", ssl=files.trust()) as reply,
+    ):
+        assert (reply.status, reply.url.scheme) == (200, "https")
+    files.write(not_after=datetime(2020, 1, 1, tzinfo=UTC))
+    status, out, err = await run("check", *url, "--admin-token", "hunter2", **files.environ)
+    assert (status, "for 127.0.0.1, until 2020" in out, "expired" in err) == (0, True, True)
+    assert "hunter2" not in out
+    files.key.write_bytes(files.issue()[1])
+    for command in (("check", "--offline"), ANY_PORTS):
+        status, _, err = await run(*command, *url, **files.environ)
+        assert (status, err.count("\n"), "is not the key" in err) == (2, 1, True)
 
 
 async def test_check_tests_each_endpoint(upstream, refusing, tmp_path):
