@@ -1,4 +1,4 @@
-"""`make chaos`: replicas, their Redis and a pool's servers are killed and frozen under load."""
+"""`make chaos`: replicas, Redis, a pool's servers and the job store fail under load."""
 
 import argparse
 import asyncio
@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -15,6 +16,8 @@ from redis.asyncio import Redis
 from loadtest.client import HOST, Client
 from loadtest.command import Figure, bounded, run, show
 from loadtest.endpoint_faults import endpoint_faults
+from loadtest.job_faults import job_faults
+from loadtest.job_rig import STORES
 from loadtest.load import CallerPool, Outcome, Sample, Tally, ask
 from loadtest.processes import Gateway, Server
 from loadtest.questions import (
@@ -329,10 +332,13 @@ async def fleet_faults(min_answers: int) -> list[Figure]:
         return [*figures, await keys_left(redis)]
 
 
-async def chaos(min_answers: int, only: str | None) -> bool:
-    fleet_met = only == "pool" or show(await fleet_faults(min_answers))
-    pool_met = only == "fleet" or show(await endpoint_faults())
-    return fleet_met and pool_met
+async def chaos(count: int, only: str | None, seed: int) -> bool:
+    parts = {
+        "fleet": partial(fleet_faults, count),
+        "pool": endpoint_faults,
+        **{f"jobs-{store}": partial(job_faults, store, count, seed) for store in STORES},
+    }
+    return all([show(await part()) for name, part in parts.items() if name.startswith(only or "")])
 
 
 def main() -> None:
@@ -341,11 +347,14 @@ def main() -> None:
         "--requests",
         type=bounded(int, 1, 500_000),
         default=50_000,
-        help="go on after the last fault until this many are answered (default: %(default)s)",
+        help="the fewest requests that the fleet answers, and the lines that jobs run on each "
+        "store (default: %(default)s)",
     )
-    parser.add_argument("--only", choices=("fleet", "pool"), help="run one of the two parts")
+    parts = ("fleet", "pool", "jobs", *(f"jobs-{store}" for store in STORES))
+    parser.add_argument("--only", choices=parts, help="run one part")
+    parser.add_argument("--seed", type=int, default=1, help="for the faults that jobs meet")
     options = parser.parse_args()
-    run(lambda: chaos(options.requests, options.only))
+    run(lambda: chaos(options.requests, options.only, options.seed))
 
 
 if __name__ == "__main__":

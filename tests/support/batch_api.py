@@ -1,8 +1,8 @@
 """The simulated upstream, with OpenAI's, Azure's and Anthropic's Batch APIs.
 
 An input that contains "poison" is refused with 400, in a batch or not. The input "unreadable" fails
-its whole batch. A batch ends when it is next looked at, unless `holds_batches` is set. Each new
-batch meets the fault that `next_fault` gives:
+its whole batch. A batch ends when it is first looked at after `batch_s`, unless `holds_batches` is
+set. Each new batch meets the fault that `next_fault` gives:
 
     lost_reply   it is created, and then the connection breaks
     lost_create  the connection breaks, and it is not created
@@ -73,7 +73,7 @@ class SimulatedProvider(SimulatedUpstream):
         self.faults = []
         self.next_fault = lambda: self.faults.pop(0) if self.faults else None
         self.holds_batches = self.loses_upload_reply = False
-        self.answered_when_cancelled = 0
+        self.answered_when_cancelled = self.batch_s = 0
         self.token_limit = None
         # Called with each new batch, for example to add others after it.
         self.on_create = lambda batch: None
@@ -86,6 +86,12 @@ class SimulatedProvider(SimulatedUpstream):
     def add_batch(self, endpoint, bodies, **fields):
         self.batches.append(SimulatedBatch(self._id("batch_"), endpoint, bodies, **fields))
         return self.batches[-1]
+
+    def end_batches(self):
+        """A batch that nobody looks at is billed all the same."""
+        for batch in self.batches:
+            if batch.status in ("in_progress", "cancelling"):
+                self._end(batch)
 
     def _id(self, prefix):
         return f"{prefix}simulated{secrets.token_hex(6)}"
@@ -183,9 +189,8 @@ class SimulatedProvider(SimulatedUpstream):
         return f"Enqueued token limit reached in organization org-private. Limit: {limit:,} tokens."
 
     def _show(self, batch, azure):
-        if batch.status == "cancelling" or (
-            batch.status == "in_progress" and not self.holds_batches
-        ):
+        is_due = not self.holds_batches and time.time() >= batch.created_at + self.batch_s
+        if batch.status == "cancelling" or (batch.status == "in_progress" and is_due):
             self._end(batch)
         date = datetime.fromtimestamp(batch.created_at, UTC).isoformat()
         if batch.is_anthropic:
