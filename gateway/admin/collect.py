@@ -15,6 +15,7 @@ from opentelemetry.sdk.metrics.export import (
 
 from gateway.admin.controllers import set_gauges
 from gateway.admin.state import GatewayState
+from gateway.config.settings import MB
 from gateway.telemetry.logs import dropped_lines
 from gateway.telemetry.series import Table
 
@@ -35,6 +36,10 @@ def collect(gateway: GatewayState) -> list[Metric]:
 def _read_states(gateway: GatewayState) -> None:
     metrics = gateway.recorder.metrics
     metrics.held[()].value = gateway.pipeline.admission.held_bytes
+    metrics.budget_used[()].value = gateway.pipeline.budget.used_bytes
+    metrics.budget_limit[()].value = gateway.pipeline.budget.max_bytes
+    if gateway.jobs:
+        metrics.job_store_limit[()].value = int(gateway.settings.job_store_mb * MB)
     metrics.logs_dropped[()].value = dropped_lines()
     set_gauges(metrics, gateway.pipeline.planners)
     for cell in metrics.queue_depth.series.values():

@@ -164,6 +164,8 @@ class Metrics:
             "batchgate.queue.depth", "Requests waiting in this replica.", self.tenant, self.priority
         )
         self.held = gauge("batchgate.held", "Request bytes held by this replica.", unit="By")
+        self.budget_used = gauge("batchgate.budget.used", "Bytes of the memory budget.", unit="By")
+        self.budget_limit = gauge("batchgate.budget.limit", "The memory budget.", unit="By")
         self.redis_up = gauge("batchgate.redis.up", "1 while the queue is shared.", upstream)
         self.redis_replicas = gauge(
             "batchgate.redis.replicas", "Replicas last known to share the queue.", upstream
@@ -203,6 +205,9 @@ class Metrics:
         )
         self.job_store_up = gauge("batchgate.job.store.up", "1 while the job store answers.")
         self.job_store_held = gauge("batchgate.job.store.held", "Bytes in the store.", unit="By")
+        self.job_store_limit = gauge(
+            "batchgate.job.store.limit", "The size at which the store refuses work.", unit="By"
+        )
 
     def _define_process(self) -> None:
         port = Label("port")

@@ -192,6 +192,8 @@ async def test_waiting_refused_and_abandoned_requests_are_counted(launch, upstre
     seen = Scrape([await fetch(replica, "/metrics")])
     assert seen.by("queue_depth", "tenant", priority="low") == {"a": 1}
     assert seen.total("in_flight") == 1 and seen.total("held_bytes") > 0
+    assert seen.total("held_bytes") < seen.total("budget_used_bytes") < 2**20
+    assert seen.total("budget_limit_bytes") == (2.25 * 256 + 16) * 2**20
     calls[1].cancel()
     await until(lambda: not replica.waiting)
     calls[0].cancel()
