@@ -68,11 +68,13 @@ def is_request(record: Json) -> bool:
     field = _items_field(record)
     if field is None or (field == "content" and type(record[field]) is not dict):
         return False
+    is_text = type(record[field]) is str
     if "model" in record:
-        return True
+        # A log of answers names its model too. vLLM's /score takes an instruction.
+        return not is_text or _DATA_FIELDS.isdisjoint(record.keys() - {"instruction"})
     # A data set may call its labels anything, so beside a bare text every field must be known.
     unknown = any(map(may_ignore, record.keys() - _INCIDENTAL_FIELDS))
-    return _DATA_FIELDS.isdisjoint(record) and not (unknown and type(record[field]) is str)
+    return _DATA_FIELDS.isdisjoint(record) and not (unknown and is_text)
 
 
 def _items_field(body: Json) -> str | None:

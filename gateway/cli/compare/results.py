@@ -184,7 +184,7 @@ def recommend(plan: Plan, rows: Sequence[Row], margin_points: float) -> Recommen
     # A size that was not tried, or not judged, is no reason for a cap.
     cap_name = f"{PREFIX}MAX_BATCH_SIZE" if native else f"{PREFIX}COMPOSITE_MAX_SIZE"
     cap = {cap_name: str(best.size)} if objection else {}
-    reasons.insert(0, _agreement(best, usual) + f" It takes {best.calls} calls for {alone.calls}.")
+    reasons.insert(0, f"{_agreement(best, usual)} Calls go from {alone.calls} to {best.calls}.")
     if best.compared < _AMPLE_SAMPLE:
         reasons.append(f"This rests on only {best.compared} answers: try a few hundred.")
     if alone.accuracy == 0:

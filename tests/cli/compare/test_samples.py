@@ -149,6 +149,7 @@ def test_what_was_left_out_is_said_and_lines_are_the_files_own(tmp_path):
         ("t.txt", "text, gold\nIt broke., no\nFine., yes", None, "looks like a table"),
         ("t.csv", "id,text\n1,a\ntext,id\nb,2", "text", "in another order from line 3"),
         ("t.jsonl", '{"input": "a", "topic": "b"}', None, "choose one with --column"),
+        ("t.jsonl", '{"model": "m", "prompt": "a", "response": "b"}', None, "one with --column"),
         ("t.txt", '{"id": 1, "text": "a"}', None, "looks like JSON"),
         ("t.jsonl", '{"input": "a", "output": "b"}', None, "choose one with --column"),
         ("t.json", '[{"text": "a"}, {"txt": "b"}]', "text", 'item 2 has no column "text"'),
