@@ -165,6 +165,17 @@ def langchain_anthropic(url, headers):
     return lambda text: structured.invoke(turns(text)).label
 
 
+@client("openai", vector_of)
+def langchain_embeddings(url, headers):
+    from langchain_openai import OpenAIEmbeddings
+
+    # By default it downloads a tokenizer. tests/real covers the token lists that it then sends.
+    options = {"default_headers": headers, "check_embedding_ctx_length": False}
+    return OpenAIEmbeddings(
+        model=EMBEDDER, base_url=f"{url}/v1", api_key=KEY, **options
+    ).embed_query
+
+
 @client("openai")
 def dspy_predict(url, headers):
     import dspy
