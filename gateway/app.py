@@ -48,7 +48,7 @@ class Gateway:
         self._reload_asked = asyncio.Event()
         self.recorder = Recorder(debug=settings.log_level == "debug")
         self.pipeline = Pipeline(settings, self.recorder)
-        self.history = History(self.recorder.metrics, self.pipeline.admission)
+        self.history = History(self.recorder, self.pipeline)
         self.jobs = Engine(settings, self.pipeline, self.recorder) if settings.job_store else None
         self.handler = Handler(settings, self.pipeline, self.recorder, self.jobs)
         self.ready = False

@@ -3,21 +3,21 @@
 from collections import Counter
 from typing import Any
 
-from gateway.admin.remedies import remedy
+from gateway.admin.remedies import is_worth_ignoring, remedy
 from gateway.batching.base import SHORT_TOKENS
-from gateway.config.ignorable import may_ignore
-from gateway.pipeline.diagnostics import Diagnostics, KeyPart, cause_of
+from gateway.pipeline.diagnostics import TOGETHER_MS, Diagnostics, KeyPart, cause_of
 
 # By kind: what keeps the requests apart, and what to change. {} is the header's or field's name.
 _DIFFERENCES = {
     "header": (
         "The header {} differs",
-        "If it cannot change the answer, add {} to BATCHGATE_IGNORE_HEADERS.",
+        "If it is no credential and cannot change the answer, add {} to BATCHGATE_IGNORE_HEADERS.",
     ),
     "credential": (
         "The header {} differs",
-        "It decides who pays, so it is never ignored. Callers merge if they use one account, "
-        "as they do when the gateway holds the key (BATCHGATE_UPSTREAM_API_KEY).",
+        "It looks like a credential. It decides who pays, so every call must carry it. Callers "
+        "merge if they use one account, as they do when the gateway holds the key "
+        "(BATCHGATE_UPSTREAM_API_KEY).",
     ),
     "field": (
         "The body field {} differs",
@@ -62,10 +62,13 @@ _SPECIAL = {
         "The header {} differs",
         "It is never ignored. Have all callers send exactly application/json.",
     ),
-    KeyPart("header", "origin"): (
-        "The header {} differs",
-        "It is never ignored. Remove it in the proxy that is in front of the gateway.",
-    ),
+    **{
+        KeyPart("header", name): (
+            "The header {} differs",
+            "It is never ignored. Remove it in the proxy that is in front of the gateway.",
+        )
+        for name in ("origin", "x-http-method-override", "x-http-method", "x-method-override")
+    },
 }
 
 _ALONE = {
@@ -136,13 +139,26 @@ _GROUPS = {
     **dict.fromkeys(("priority", "hurried"), "urgent"),
     "cut": "full",
 }
+_APART = "The differences named above keep requests apart, so start with those."
 
 
-def explain(diagnostics: Diagnostics, now_ms: float, *, has_redis: bool) -> list[dict[str, Any]]:
-    """What keeps batch keys apart, then why requests went alone; the most common first."""
+def _grouped(alone: Counter[str]) -> Counter[str]:
+    grouped: Counter[str] = Counter()
+    for reason, count in alone.items():
+        grouped[_GROUPS.get(reason, reason)] += count
+    return grouped
+
+
+def explain(
+    diagnostics: Diagnostics, alone_before: Counter[str], now_ms: float, *, has_redis: bool
+) -> list[dict[str, Any]]:
+    """What keeps batch keys apart, then why requests went alone; the most common first.
+
+    `alone_before` is `diagnostics.alone` as it was a minute ago.
+    """
     rows: list[dict[str, Any]] = []
     for part, finding in sorted(diagnostics.findings.items(), key=lambda pair: -pair[1].keys):
-        is_ignorable = part.kind == "field" and may_ignore(part.name)
+        is_ignorable = part.kind == "field" and is_worth_ignoring(part.name)
         usual = _IGNORABLE if is_ignorable else _DIFFERENCES[part.kind]
         what, advice = _SPECIAL.get(part, usual)
         rows.append(
@@ -153,20 +169,21 @@ def explain(diagnostics: Diagnostics, now_ms: float, *, has_redis: bool) -> list
                 "advice": advice.format(part.name),
                 "merge_keys": finding.keys,
                 "last_seen_s": round((now_ms - finding.seen_ms) / 1000),
+                "current": now_ms - finding.seen_ms < 2 * TOGETHER_MS,
             }
         )
-    alone: Counter[str] = Counter()
-    for reason, count in diagnostics.alone.items():
-        alone[_GROUPS.get(reason, reason)] += count
-    for cause, count in alone.most_common():
+    recent = _grouped(diagnostics.alone - alone_before)
+    is_kept_apart = any(row["current"] for row in rows)
+    for cause, count in _grouped(diagnostics.alone).most_common():
         if cause in _ALONE:
             what, advice = _ALONE[cause]
             if cause == "sparse" and not has_redis:
                 advice += " Several replicas can share a queue through BATCHGATE_REDIS_URL."
             # The usual advice would send the reader the wrong way.
-            if cause == "sparse" and any(row.get("merge_keys", 0) * 2 >= count for row in rows):
-                advice = f"The differences above may be why. Otherwise: {advice}"
+            if cause == "sparse" and is_kept_apart:
+                advice = _APART
             row = {"cause": cause, "what": what, "advice": advice, "requests": count}
+            row |= {"recent_requests": recent[cause], "current": recent[cause] > 0}
             rows.append(row | {"details": _details(diagnostics, cause)})
     return rows
 

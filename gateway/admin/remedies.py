@@ -1,9 +1,14 @@
 """What would let a request merge, for each value of X-Batchgate-Detail."""
 
+import re
+
 from gateway.apis.registry import APIS
 from gateway.batching.details import NOT_JSON, TOO_LARGE, Detail, Obstacle
 from gateway.config.ignorable import may_ignore
 
+_SECRET_FIELD = re.compile(
+    r"(api|access|subscription)[_-]?(key|token)|auth|secret|passw|credential|^(key|token)$", re.I
+)
 _ONE_TOOL = "A composite prompt takes one tool, which tool_choice must force by its name."
 _STATEFUL = "It needs a call of its own, because the upstream keeps its state."
 _ENFORCED = (
@@ -49,6 +54,11 @@ _BY_OBSTACLE = {
 _KINDS_BY_ROUTE = {api.detail: sorted(api.native_on) for api in APIS if api.native_on}
 
 
+def is_worth_ignoring(field: str) -> bool:
+    """Whether to suggest IGNORE_FIELDS. A merged call would be refused without a credential."""
+    return may_ignore(field) and not _SECRET_FIELD.search(field)
+
+
 def remedy(detail: Detail) -> str:
     """Empty if there is nothing to add to the advice on its cause."""
     field = detail.name.partition(".")[0]
@@ -57,6 +67,6 @@ def remedy(detail: Detail) -> str:
     if kinds := _KINDS_BY_ROUTE.get(detail):
         settings = " or ".join(f"BATCHGATE_UPSTREAM_KIND={kind}" for kind in kinds)
         return f"It merges with {settings}. Set that only if it is what the upstream runs."
-    if detail.obstacle is Obstacle.FIELD and may_ignore(field):
+    if detail.obstacle is Obstacle.FIELD and is_worth_ignoring(field):
         return f"If a merged call can do without it, add {field} to BATCHGATE_IGNORE_FIELDS."
     return _BY_OBSTACLE.get(detail.obstacle, "")

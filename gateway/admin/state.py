@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from gateway.admin.history import History
+from gateway.config.file import Config
 from gateway.config.settings import Settings
 from gateway.config.values import Address
 from gateway.jobs.engine import Engine
@@ -12,6 +13,7 @@ from gateway.telemetry.recorder import Recorder
 
 class GatewayState(Protocol):
     settings: Settings
+    config: Config
     pipeline: Pipeline
     recorder: Recorder
     history: History

@@ -11,18 +11,16 @@ from gateway.jobs.records import Job, Template
 from gateway.pipeline.request import BatchingOptions, RequestHead
 from gateway.pipeline.tenants import tenant_policy
 from gateway.scheduling.model import Priority
-from gateway.upstream.headers import CREDENTIAL_HEADERS, PAYER_HEADERS, may_name_payer
+from gateway.upstream.headers import CREDENTIAL_HEADERS, PAYER_HEADERS, may_be_credential
 
 # A line that times out only queues again, so this merely has to be long.
 _QUEUE_TIMEOUT_MS = 3_600_000
 _ACCOUNT_HEADERS = PAYER_HEADERS - CREDENTIAL_HEADERS
-_SECRET_WORDS = ("cookie", "password", "passwd", "signature", "credential", "session", "jwt")
 _ABOUT_THE_CALL = ("content-", "idempotency", "origin", "referer")
 
 
 def _may_be_secret(name: str) -> bool:
-    is_suspect = may_name_payer(name) or any(word in name for word in _SECRET_WORDS)
-    return is_suspect and name not in _ACCOUNT_HEADERS
+    return may_be_credential(name) and name not in _ACCOUNT_HEADERS
 
 
 def template_for(head: RequestHead, path: str, mode: str) -> Template:

@@ -252,10 +252,13 @@ class Dispatcher:
                 runner.leave_if(lambda entry: entry is waiter)
             raise
 
+    def queued(self) -> list[RequestWaiter]:
+        return [each for each in self._deadlines.waiters() if isinstance(each, RequestWaiter)]
+
     def recall(self, job_ids: Container[int]) -> None:
         """These jobs' lines time out now if they are still queued. Calls under way go on."""
-        for waiter in self._deadlines.waiters():
-            if isinstance(waiter, RequestWaiter) and waiter.request.head.tenant.job_id in job_ids:
+        for waiter in self.queued():
+            if waiter.request.head.tenant.job_id in job_ids:
                 self.scheduler.expire(waiter)
 
     def _enqueue(self, waiter: Waiter) -> None:

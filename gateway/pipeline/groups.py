@@ -9,7 +9,7 @@ from gateway.batching.base import Batcher, BatchInput
 from gateway.bounded import remember
 from gateway.config.file import Upstream
 from gateway.config.settings import MB, Settings
-from gateway.pipeline.diagnostics import Diagnostics
+from gateway.pipeline.diagnostics import EXAMINE_EVERY_MS, Diagnostics
 from gateway.pipeline.isolation import Quarantine
 from gateway.pipeline.learned_limits import NO_LIMIT, LearnedLimits, SizeLimit
 from gateway.pipeline.pacing import limits_of
@@ -65,6 +65,8 @@ class MergeableGroup(BatchGroup):
     size_limit: SizeLimit = NO_LIMIT
     # Its composite prompts are left to `auto`, which sends none that would cost more tokens.
     must_save: bool = False
+    # When diagnostics next looks at one of its requests.
+    examine_at_ms: float = 0
 
     def fits(self, batchable: BatchInput) -> bool:
         rules = self.rules
@@ -145,15 +147,17 @@ class BatchGroups:
         if digest is None:
             return None
         group = self._groups.get(digest.key)
-        if group is None:
-            self._diagnostics.new_key(
-                self._upstream.name, target, tenant, batcher, batchable, now_ms
-            )
+        is_new = group is None
         if group is None or group.version != group.learned.version:
             group = self._make(digest, target, request.model, batcher, batchable, kind)
             group.must_save = must_save
             size = len(target.path) + size_of(target.headers)
             remember(self._groups, digest.key, group, size=size)
+        if now_ms >= group.examine_at_ms:
+            group.examine_at_ms = now_ms + EXAMINE_EVERY_MS
+            self._diagnostics.examine(
+                self._upstream.name, target, tenant, batcher, batchable, now_ms, is_new=is_new
+            )
         tuning = group.route.controller.tuning
         if group.tuned and group.rules.tuning is not tuning:
             # The queue forgets an idle group, and starts it again from here.

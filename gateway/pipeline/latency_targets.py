@@ -43,7 +43,7 @@ class LatencyTargets:
         if len(batchable.items) == 1:
             return False
         high_ms = self._high_ms if self._asking else math.inf
-        tokens = self._piece_tokens(min(self._tightest_ms(now_ms), high_ms), group, batchable)
+        tokens = self._piece_tokens(min(self.tightest_ms(now_ms), high_ms), group, batchable)
         return is_worth_cutting(len(batchable.items), batchable.tokens, tokens)
 
     async def known(self) -> None:
@@ -66,7 +66,7 @@ class LatencyTargets:
         finally:
             self._asking = None
 
-    def _tightest_ms(self, now_ms: float) -> float:
+    def tightest_ms(self, now_ms: float) -> float:
         """Among the targets that others have to make way for. Infinite if there is none."""
         if not self.slots:
             return math.inf
@@ -83,13 +83,13 @@ class LatencyTargets:
             # A group follows the rules of its latest request, so others must bring the same.
             route.target_ms, route.due_ms = tenant.latency_ms, now_ms + tenant.latency_ms
         waiting_ms = route.target_ms if now_ms <= route.due_ms else math.inf
-        if (target_ms := min(waiting_ms, self._tightest_ms(now_ms))) == math.inf:
+        if (target_ms := min(waiting_ms, self.tightest_ms(now_ms))) == math.inf:
             return math.inf
         return route.call_time.batch_tokens(self._budget_ms(target_ms, group))
 
     def piece_tokens(self, group: MergeableGroup, batchable: BatchInput, now_ms: float) -> float:
         """The size of the pieces that this list should be cut into, or infinity."""
-        return self._piece_tokens(self._tightest_ms(now_ms), group, batchable)
+        return self._piece_tokens(self.tightest_ms(now_ms), group, batchable)
 
     def _piece_tokens(
         self, target_ms: float, group: MergeableGroup, batchable: BatchInput

@@ -12,6 +12,7 @@ from gateway.config.settings import Settings
 from gateway.pipeline.accounting import CallOutcome, ObservedUsage, cost, usages_of
 from gateway.pipeline.call import Call, Result
 from gateway.pipeline.failover import Failover, Owner
+from gateway.pipeline.pace_log import PaceLog
 from gateway.pipeline.pacing import limits_of
 from gateway.pipeline.pauses import pace_from, pause_endpoint
 from gateway.pipeline.placement import report_health
@@ -51,7 +52,7 @@ class Sender:
         self.profile, self.limits = upstream.profile, limits_of(upstream, upstream.endpoints)
         self.pool = Pool(upstream, settings.upstream_timeout_s, self._follow_pool)
         self.retries, self.budget, self._tries_once = 0, RetryBudget(), True
-        self.in_flight = 0
+        self.in_flight, self.paces = 0, PaceLog()
         self.last_call_ms, self.last_success_ms = now_ms(), -math.inf
 
     def reconfigure(self, upstream: Upstream) -> None:
@@ -89,13 +90,18 @@ class Sender:
         )
         span = self._recorder.call_started(start, [each.traceparent for each in call.requests])
         self.in_flight += 1
+        if runs_model := target.api.runs_model:
+            endpoint.recent_calls.began(began_ms)
         try:
             result = await send(endpoint, call, span.traceparent if span else "")
             return result
         finally:
-            if result.accepted and endpoint.health.is_faultless and target.api.runs_model:
+            now = now_ms()
+            if runs_model:
+                endpoint.recent_calls.ended(result.verdict, result.status, began_ms, now)
+            if result.accepted and endpoint.health.is_faultless and runs_model:
                 # Nearly every call, so it does only what `_observe` would come to.
-                now = self.last_success_ms = endpoint.health.succeeded_ms = now_ms()
+                self.last_success_ms = endpoint.health.succeeded_ms = now
                 result.took_ms = now - began_ms
             elif result is not _CANCELLED:
                 self._observe(call, result, endpoint, began_ms)
@@ -182,6 +188,8 @@ class Sender:
         pace = pace_from(endpoint, others, call, result, self.limits, self.last_call_ms)
         if pace and pace.pause_ms > self._max_shared_pause_ms:
             pace = pace._replace(pause_ms=self._max_shared_pause_ms)
+        if pace:
+            self.paces.note(permit.group.rules.scope, pace, self.last_call_ms)
         if not (call.controller and result.accepted):
             return Feedback(pace=pace)
         sizes = [(len(each.items), each.tokens) for each in call.inputs]

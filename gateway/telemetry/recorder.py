@@ -1,5 +1,6 @@
 """The recorder turns records and events into metrics, spans and debug logs."""
 
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from msgspec.structs import astuple
 
 from gateway.errors import Code
 from gateway.telemetry import metrics as names
+from gateway.telemetry.activity import WAIT_EDGES_MS, Activity
 from gateway.telemetry.metrics import PRIORITIES, Metrics
 from gateway.telemetry.records import CLIENT_CLOSED, CallEnd, CallStart, RequestRecord, UsageRecord
 from gateway.telemetry.series import shown
@@ -33,9 +35,20 @@ class Recorder:
     def __init__(self, *, debug: bool = False) -> None:
         self.metrics, self.debug = Metrics(), debug
         self.tracer: Tracer | None = None
+        self.activity = Activity(self.metrics.tenant)
+
+    def take_activity(self) -> Activity:
+        """What has happened since it was last taken."""
+        taken, self.activity = self.activity, Activity(self.metrics.tenant)
+        return taken
 
     def request_ended(self, record: RequestRecord) -> None:
         metrics, waited_ms = self.metrics, record.queue_ms
+        tenant = self.activity[record.tenant or _NO_TENANT]
+        tenant.requests += 1
+        if record.status >= 400:
+            failure = record.status, record.error
+            tenant.failures[failure] = tenant.failures.get(failure, 0) + 1
         if not record.reason:
             if record.error in _REJECTIONS:
                 metrics.rejections[record.tenant or _NO_TENANT, record.error].value += 1
@@ -44,6 +57,9 @@ class Recorder:
                 waited_ms = waited_ms or record.took_ms
         if record.reason or waited_ms:
             metrics.queue_wait[PRIORITIES[record.priority]].add(waited_ms / 1000)
+            self.activity.waits[bisect(WAIT_EDGES_MS, waited_ms)] += 1
+            if waited_ms > tenant.longest_wait_ms:
+                tenant.longest_wait_ms = waited_ms
         metrics.requests[record.upstream, record.mode, record.status].value += 1
         metrics.request_duration[record.mode].add(record.took_ms / 1000)
 
@@ -181,6 +197,9 @@ class Recorder:
 
     def judged(self, tenant: str, is_met: bool) -> None:
         self.metrics.latency_targets[tenant, "met" if is_met else "missed"].value += 1
+        activity = self.activity[tenant]
+        activity.met += is_met
+        activity.missed += not is_met
 
     def looked_up(self, hits: int, misses: int, tokens_saved: int) -> None:
         """For one request's items."""

@@ -3,6 +3,7 @@
 An update takes about 1 µs here, against 11 in prometheus-client and 36 in the OpenTelemetry SDK.
 """
 
+import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,12 +15,14 @@ MAX_SERIES = 1000
 OTHER = "other"
 
 _MAX_VALUE_CHARS = 96
+_CHECKED_CHARS = 1024
 
 
 def shown(text: str) -> str:
-    """A caller's text, short and printable."""
+    """A caller's text, short and printable. A checksum tells apart those that begin alike."""
     if len(text) > _MAX_VALUE_CHARS:
-        text = text[: _MAX_VALUE_CHARS - 1] + "…"
+        checksum = zlib.crc32(text[:_CHECKED_CHARS].encode(errors="replace"))
+        text = f"{text[: _MAX_VALUE_CHARS - 9]}…{checksum:08x}"
     return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)
 
 

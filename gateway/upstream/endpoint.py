@@ -18,6 +18,7 @@ from gateway.upstream.balancing import EndpointState
 from gateway.upstream.client import Client
 from gateway.upstream.headers import Header
 from gateway.upstream.health import Health
+from gateway.upstream.recent_calls import RecentCalls
 
 _VERSION_SEGMENT = re.compile(r"/v\d+[a-z0-9]*(/|$)")
 _LEADING_V1 = re.compile(r"/v1(?=[/?]|$)")
@@ -65,6 +66,7 @@ class Endpoint(EndpointState):
         # Its calls and WebSockets of any kind.
         self.users = 0
         self.last_call_ms = now_ms()
+        self.recent_calls = RecentCalls()
 
     @property
     def label(self) -> str:

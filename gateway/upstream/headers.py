@@ -43,6 +43,7 @@ PAYER_HEADERS = CREDENTIAL_HEADERS | {
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _SECRET_WORDS = ("key", "auth", "token", "secret")
+_LOGIN_WORDS = ("cookie", "password", "passwd", "signature", "credential", "session", "jwt")
 _RETRY_HEADERS = ("retry-after", "retry-after-ms", "x-should-retry")
 
 
@@ -50,6 +51,11 @@ def may_name_payer(lower_name: str) -> bool:
     """API gateways have credential headers of their own."""
     is_secret = any(word in lower_name for word in _SECRET_WORDS)
     return lower_name in PAYER_HEADERS or (is_secret and "idempotency" not in lower_name)
+
+
+def may_be_credential(lower_name: str) -> bool:
+    """Whether the name suggests something that says who is calling, or who pays."""
+    return may_name_payer(lower_name) or any(word in lower_name for word in _LOGIN_WORDS)
 
 
 def retry_headers(headers: Iterable[Header]) -> list[Header]:

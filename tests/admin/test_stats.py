@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+from collections import Counter
 
 import pytest
 
+from gateway.admin.advice import explain
+from gateway.clock import now_ms
 from tests.support.replica import chat_all, embed_all, inputs, when_full
 from tests.support.waiting import until
 from tests.support.watching import fetch, scrape
@@ -88,6 +91,59 @@ async def test_following_the_advice_on_a_header_merges_the_requests(launch, upst
     await send(replica)
     assert [len(call.items) for call in upstream.calls] == [1, 1, 1, 1, 4]
     assert (await stats_of(replica))["not_merged"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        *((name, "") for name in ("Ocp-Apim-Subscription-Key", "Cookie", "X-Amz-Signature")),
+        *(("X-Caller", start) for start in ("Bearer ", "sk-", "eyJ")),
+    ],
+)
+async def test_nobody_is_advised_to_ignore_a_credential_header(launch, name, start):
+    replica = await launch()
+    for value in (f"{start}one", f"{start}two", "three"):
+        await replica.embed("text", headers={name: value})
+    assert await differences(replica) == [("credential", name.lower())]
+    text = await fetch(replica, "/stats")
+    assert "It decides who pays" in text and "IGNORE" not in text
+
+
+async def test_nobody_is_advised_to_ignore_a_credential_in_the_body(launch):
+    replica = await launch()
+    for value in ("one", "two"):
+        await replica.embed("text", {"api_key": value})
+        await replica.complete("text", {"api_key": value})
+    text = await fetch(replica, "/stats")
+    assert "api_key" in text and "IGNORE" not in text
+
+
+async def test_several_differences_at_once_are_all_named(launch):
+    replica, names = await launch(), ["x-job", "x-step", "x-team", "x-zone"]
+    for value in "ab":
+        await replica.embed("text", {"user": value}, headers=dict.fromkeys(names, value))
+    assert await differences(replica) == [("field", "user"), *(("header", x) for x in names)]
+    assert "Normal in light traffic" not in await fetch(replica, "/stats")
+
+
+async def test_a_difference_between_lasting_callers_is_current_while_they_call(launch):
+    replica = await launch()
+    planner, diagnostics = replica.planner, replica.gateway.pipeline.diagnostics
+    find, later_ms = planner.groups.find, 0
+    planner.groups.find = lambda *args: find(*args[:-1], args[-1] + later_ms)
+
+    async def row_after(seconds, users):
+        nonlocal later_ms
+        for _ in range(seconds // 5):
+            later_ms += 5000
+            for user in users:
+                await replica.embed("text", {"user": user}, priority="high")
+        return explain(diagnostics, Counter(), now_ms() + later_ms, has_redis=False)[0]
+
+    row = await row_after(50, inputs(20))
+    assert (row["name"], row["current"]) == ("user", True) and row["last_seen_s"] < 10
+    row = await row_after(60, inputs(1))
+    assert (row["name"], row["current"]) == ("user", False) and row["last_seen_s"] > 30
 
 
 async def test_noise_and_wholly_different_requests_are_not_blamed(launch):
