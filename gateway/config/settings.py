@@ -62,19 +62,24 @@ class Settings:
     upstream_url: str = _setting(
         values.UPSTREAM_URLS,
         None,
-        "Base URL of the LLM API, or of each server of a pool. Required.",
+        "The base URL of the LLM API, or of each server of a pool. It is required.",
     )
     upstream_kind: str = _setting(
-        UPSTREAM_KINDS, "auto", "Whose caps and quirks apply. auto goes by the host name."
+        UPSTREAM_KINDS,
+        "auto",
+        "The provider or server, whose caps and quirks then apply. auto goes by the host name.",
     )
     upstream_api_key: str | None = _setting(
         values.KEY,
         None,
-        "Replaces the caller's credential, which is otherwise forwarded.",
+        "A key that the gateway sends to the upstream. If it is unset, each caller's own key is "
+        "forwarded.",
         secret=True,
     )
     upstream_timeout_s: float = _setting(
-        number(0.01), "600", "Longest silence from the upstream. A call's total time has no limit."
+        number(0.01),
+        "600",
+        "How many seconds the upstream may stay silent. A call's total time has no limit.",
     )
     listen: Address = _setting(values.ADDRESS, "127.0.0.1:8790", "Where the proxy listens.")
     admin_listen: Address = _setting(
@@ -86,118 +91,151 @@ class Settings:
         "The proxy speaks HTTPS with this PEM certificate chain. The admin port stays HTTP.",
     )
     tls_key_file: str | None = _setting(
-        values.FILE_PATH, None, "That certificate's private key, in PEM form with no password."
+        values.FILE_PATH, None, "The private key of TLS_CERT_FILE, in PEM form with no password."
     )
     admin_token: str | None = _setting(
         values.KEY,
         None,
-        "Needed for all admin routes but the two probes, as a bearer token or a Basic password.",
+        "A token that the status page and the metrics then need, as a bearer token or a Basic "
+        "password. The two probes do not need it.",
         secret=True,
     )
     redis_url: RedisAddress | None = _setting(
         Kind(ALLOWED_FORMS, parse_redis_url),
         None,
-        "Share one queue and one quota among replicas. Unset: the queue is in process.",
+        "A Redis through which replicas share one queue and one quota. If it is unset, each has "
+        "its own.",
         secret=True,
     )
     fleet_secret: str | None = _setting(
-        values.TEXT, None, "Mixed into the keys that encrypt what goes through Redis.", secret=True
+        values.TEXT,
+        None,
+        "A secret that all replicas share. It is mixed into the keys that encrypt what goes "
+        "through Redis.",
+        secret=True,
     )
     max_batch_size: int = _setting(
         BATCH_SIZES,
         "256",
-        "Items (not requests) in a merged call. The kind's cap applies if lower.",
+        "The most items in a merged call. The provider's own cap applies if it is lower.",
     )
     max_batch_tokens: int | None = _setting(
-        whole(1), None, "Estimated tokens in a merged call. Unset: by kind."
+        whole(1),
+        None,
+        "The most tokens in a merged call, by estimate. If it is unset, UPSTREAM_KIND decides.",
     )
     max_wait_ms: float = _setting(
         WAITS_MS,
         "20",
-        "Longest wait for other requests to join a batch, counted from the oldest request.",
+        "How long a batch may wait for more requests to join it, counted from its oldest request.",
     )
     adaptive: bool = _setting(
         values.BOOLEAN,
         "true",
-        "Wait only when more requests are likely, and find the batch size and concurrency. "
-        "false: send when full or when the wait is up.",
+        "If true, a batch waits only when more requests are likely, and the gateway finds the "
+        "best batch size and concurrency. If false, a batch is sent when it is full or its wait "
+        "is up.",
     )
     queue_timeout_ms: int = _setting(
-        QUEUE_TIMEOUTS_MS, "30000", "Longest wait for capacity, after which a request gets 503."
+        QUEUE_TIMEOUTS_MS, "30000", "How long a request may wait for capacity before it gets 503."
     )
     max_in_flight: int | None = _setting(
-        whole(1), None, "Upstream calls at once, streams included, over all replicas."
+        whole(1),
+        None,
+        "The most calls that may be open at once, over all replicas. A stream counts until it "
+        "ends.",
     )
-    reserved_high: int = _setting(whole(0), "0", "How many of those only high priority may use.")
+    reserved_high: int = _setting(
+        whole(0),
+        "0",
+        "How many of the calls that may be open at once are kept for high priority requests.",
+    )
     endpoint_max_in_flight: int | None = _setting(
-        whole(1), None, "Calls at once on each endpoint. The pool's limit follows the healthy ones."
+        whole(1),
+        None,
+        "The most calls that may be open at once on each server of a pool. The pool's own limit "
+        "is the sum over its healthy servers.",
     )
     retries: int = _setting(
         RETRY_COUNTS,
         "0",
-        "How often a request is sent again after a temporary 429, a 5xx or a lost connection. "
-        "Above 0, every request also waits out the upstream's pauses.",
+        "How many times a request is sent again after a temporary 429, a 5xx or a lost "
+        "connection. If it is above 0, every request also waits when the upstream asks for a "
+        "pause.",
     )
     high_latency_ms: float = _setting(
         number(1), "500", "The latency target of high priority requests."
     )
     upstream_rpm: float | None = _setting(
-        number(0.01), None, "Upstream calls a minute, over all replicas."
+        number(0.01), None, "The most calls to the upstream in a minute, over all replicas."
     )
     upstream_tpm: int | None = _setting(
-        whole(1), None, "Upstream tokens a minute, over all replicas."
+        whole(1),
+        None,
+        "The most tokens that the upstream is asked to handle in a minute, over all replicas.",
     )
     max_queued_per_tenant: int = _setting(
-        whole(1), "10000", "Waiting requests of one tenant in one replica."
+        whole(1), "10000", "How many of one tenant's requests may wait in one replica."
     )
     max_queued_mb: float = _setting(
-        number(0.001), "256", "Request bytes held by one replica. One tenant may take half."
+        number(0.001),
+        "256",
+        "How many MB of requests one replica may hold. One tenant may take half.",
     )
     max_body_mb: float = _setting(
         number(0.001),
         "64",
-        "Largest JSON body, after decompression. Uploads are streamed, not held.",
+        "The largest JSON body, after decompression. Uploads are streamed, so it does not limit "
+        "them.",
     )
     composite: str = _setting(
         COMPOSITE_MODES,
         "request",
-        "Put several chat requests in one prompt: never, when the header asks, when it pays, "
-        "or whenever eligible.",
+        "When several chat requests are put in one prompt: never, when a request's header asks, "
+        "when it pays, or whenever they are eligible.",
     )
-    composite_max_size: int = _setting(whole(1, 100), "16", "Items in a composite prompt.")
+    composite_max_size: int = _setting(
+        whole(1, 100), "16", "The most requests in one composite prompt."
+    )
     audit_rate: float = _setting(
         number(0, 1),
         "0",
         "The share of merged requests that are also sent alone, in the background, and compared.",
     )
-    cache_ttl_s: float = _setting(number(0), "0", "Keep repeatable results this long. 0: no cache.")
+    cache_ttl_s: float = _setting(
+        number(0), "0", "How many seconds repeatable results are cached. 0 turns the cache off."
+    )
     cache_mb: float = _setting(
         number(0.001), "64", "The cache's size for each upstream, in a replica and again in Redis."
     )
     ignore_headers: tuple[str, ...] | None = _setting(
-        values.NAMES, None, "More per-request headers that should not keep requests apart."
+        values.NAMES,
+        None,
+        "More headers that may differ between requests without keeping them from merging.",
     )
     ignore_fields: frozenset[str] | None = _setting(
         FIELD_NAMES,
         None,
-        "Body fields, such as user, seed or store, that should not keep requests apart. "
-        "A merged call leaves them out.",
+        "Body fields, such as user, seed or store, that may differ between requests without "
+        "keeping them from merging. A merged call leaves them out.",
     )
     job_store: str | None = _setting(
         values.STORE_LOCATION,
         None,
-        "Where batches and deferred requests are kept: SQLite for one machine, or PostgreSQL. "
-        "Unset: no jobs.",
+        "Where batches and deferred requests are kept: SQLite for one machine, or PostgreSQL. If "
+        "it is unset, jobs are off.",
         secret=True,
     )
     job_store_mb: float = _setting(
-        number(0.001), "10240", "The size at which it refuses new work. One tenant may take half."
+        number(0.001),
+        "10240",
+        "The size at which the job store refuses new work. One tenant may take half.",
     )
     batch_api: str = _setting(
         BATCH_APIS,
         "auto",
-        "The upstream's own Batch API, which jobs then use. auto goes by its kind. "
-        "off: jobs use the gateway's queue.",
+        "The upstream's own Batch API, which jobs then use. auto goes by UPSTREAM_KIND. With "
+        "off, jobs use the gateway's queue.",
     )
     defer: str = _setting(
         DEFER_MODES,
@@ -212,12 +250,13 @@ class Settings:
         number(0.001), "86400", "After this long, a deferred request is sent as an ordinary call."
     )
     config: str | None = _setting(
-        values.TEXT, None, "Path of the TOML file of tenants and upstreams."
+        values.TEXT, None, "The path of the TOML file of tenants and upstreams."
     )
     allow_anonymous: bool = _setting(
         values.BOOLEAN,
         "false",
-        "Start even when holding an upstream key, listening beyond loopback, with no tenant keys.",
+        "If true, a gateway that holds an upstream key may listen beyond loopback even though no "
+        "tenant has a key.",
     )
     allow_paths: tuple[str, ...] | None = _setting(
         values.PATHS, None, "More paths that tenants may reach with a key that the gateway holds."
@@ -226,10 +265,12 @@ class Settings:
         number(0), "600", "After SIGTERM, how long open requests may take to finish."
     )
     log_level: str = _setting(
-        one_of("debug", "info", "warning", "error"), "info", "The least that is logged."
+        one_of("debug", "info", "warning", "error"), "info", "The lowest level that is logged."
     )
     log_format: str = _setting(
-        one_of("auto", "json", "console"), "auto", "auto is console on a terminal, else json."
+        one_of("auto", "json", "console"),
+        "auto",
+        "The form of log lines. auto is console on a terminal, and json elsewhere.",
     )
 
 
