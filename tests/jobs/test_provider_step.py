@@ -235,6 +235,31 @@ async def test_the_providers_ids_for_the_gateways_work_get_404(start, upstream):
     assert (await client.batches.retrieve(theirs.id)).id == theirs.id
 
 
+async def test_no_list_gives_away_a_result_file_before_the_gateway_knows_it(start, upstream):
+    replica, anthropic = await start(**OPENAI), {"anthropic-version": "2023-06-01"}
+    for query, headers in (("", anthropic), ("?purpose=vision&purpose=batch_output", {})):
+        listed = await replica.send("/v1/files" + query, method="GET", headers=headers)
+        assert listed.json["data"] == []
+    assert not upstream.batch_calls
+    await (await start(**ANTHROPIC)).send("/v1/files", method="GET", headers=anthropic)
+    assert len(upstream.batch_calls) == 1
+
+
+async def test_a_batch_whose_id_was_lost_with_its_reply_is_hidden_too(start, upstream):
+    upstream.faults, upstream.holds_batches = ["lost_reply"], True
+    replica = await start(**ANTHROPIC)
+    client = replica.client()
+    batch = await client.submit(file_of(["secret"], MESSAGES), MESSAGES)
+    [own] = await until(lambda: upstream.batches)
+    path = f"/v1/messages/batches/{own.id}/results"
+    assert (await replica.send(path, method="GET")).error == (503, "store_unavailable")
+    upstream.holds_batches = False
+    assert not await client.results(batch, ["secret"])
+    assert (await replica.send(path, method="GET")).error == (404, "not_found")
+    theirs = upstream.add_batch(MESSAGES, {})
+    assert (await replica.send(f"/v1/messages/batches/{theirs.id}", method="GET")).status == 200
+
+
 def test_polling_starts_at_a_second_and_slows_to_a_minute(monkeypatch):
     monkeypatch.undo()
     assert [provider_policy.poll_s(age_s) for age_s in (0, 5, 50, 10**5)] == [1, 1, 10, 60]

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from gateway.jobs.records import DAY_S, RETENTION_S, Line, ProviderBatch, Stage
-from gateway.jobs.store import lines
+from gateway.jobs.store import lines, requests
 from gateway.jobs.store.transaction import Transaction, Unavailable, leading, listed
 
 _FIELDS = ProviderBatch.__struct_fields__
@@ -25,7 +25,7 @@ class Retry(NamedTuple):
 class Due(NamedTuple):
     batch: ProviderBatch
     now: float
-    # Somebody still waits for one of its lines.
+    # Somebody still waits for one of its lines, and has the time to.
     is_needed: bool
 
 
@@ -38,7 +38,7 @@ def claim_due(tx: Transaction, worker_id: int, busy: Collection[int], count: int
         "ORDER BY due_at LIMIT ?",
         *(tx.now, worker_id, count),
     )
-    claimed = []
+    claimed, too_late = [], requests.batches_near_deadline(tx) if rows else set()
     for ending, *values in rows:
         batch = ProviderBatch(*values)
         if batch.stage == Stage.GATHERING:
@@ -46,7 +46,8 @@ def claim_due(tx: Transaction, worker_id: int, busy: Collection[int], count: int
         sql = "UPDATE provider_batches SET worker_id = ?, stage = ? WHERE id = ?"
         tx.run(sql, worker_id, str(batch.stage), batch.id)
         has_lines = tx.row(f"SELECT 1 FROM lines WHERE {_ITS_LINES} LIMIT 1", batch.id)
-        claimed.append(Due(batch, tx.now, bool(has_lines) and not ending))
+        is_late = batch.stage == Stage.RUNNING and batch.id in too_late
+        claimed.append(Due(batch, tx.now, bool(has_lines) and not (ending or is_late)))
     return claimed
 
 
@@ -132,6 +133,12 @@ def known_among(tx: Transaction, remote_ids: Collection[str]) -> set[str]:
     """Those that are the provider's names for the gateway's own work."""
     sql = "SELECT 1 FROM remote_ids WHERE id = ?"
     return {each for each in remote_ids if each.isprintable() and tx.row(sql, each)}
+
+
+def is_any_in_doubt(tx: Transaction, api: str) -> bool:
+    """Whether one may exist at such a provider under an id that is not known."""
+    sql = "SELECT 1 FROM provider_batches WHERE stage = 'creating' AND api = ? LIMIT 1"
+    return bool(tx.row(sql, api))
 
 
 def count_by_stage(tx: Transaction) -> Counter[str]:

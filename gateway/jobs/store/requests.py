@@ -8,6 +8,9 @@ from gateway.jobs.store import lines, space
 from gateway.jobs.store.gathering import key_of
 from gateway.jobs.store.transaction import Full, Transaction, Unavailable, listed
 
+# OpenAI takes up to 10 minutes to cancel a batch. The share applies to a short deadline.
+_CANCEL_S, _CANCEL_SHARE = 900, 0.1
+
 
 class Timing(NamedTuple):
     wait_s: float
@@ -140,8 +143,21 @@ def answer_for(tx: Transaction, caller: str) -> Answer | None:
     return Answer(*row) if row else None
 
 
+def batches_near_deadline(tx: Transaction) -> set[int]:
+    """The provider batches to cancel now, so that what they have finished is not sent again."""
+    sql = (
+        "SELECT DISTINCT provider_batch_id FROM requests JOIN lines ON lines.id = line_id "
+        "WHERE deadline_at <= ? AND deadline_at - ? * (deadline_at - created_at) <= ?"
+    )
+    return set(tx.column(sql, tx.now + _CANCEL_S, _CANCEL_SHARE, tx.now))
+
+
 def apply_deadlines(tx: Transaction) -> bool:
     """Moves overdue requests to the queue. False if there were none."""
+    if near := batches_near_deadline(tx):
+        # One that has stalled is being cancelled already, or cannot be reached.
+        sql = "UPDATE provider_batches SET due_at = ? WHERE stage = 'running' AND stalls = 0"
+        tx.run(f"{sql} AND id IN {listed(near)}", tx.now)
     due = tx.column("SELECT line_id FROM requests WHERE deadline_at <= ? LIMIT 1000", tx.now)
     if not due:
         return False

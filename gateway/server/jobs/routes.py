@@ -1,9 +1,11 @@
 """Which requests the job engine answers. Any other goes to the pipeline, as without jobs."""
 
 from collections.abc import Collection
+from urllib.parse import unquote
 
 from aiohttp import web
 
+from gateway.config.file import DEFAULT
 from gateway.errors import Code, GatewayError
 from gateway.jobs import placement
 from gateway.jobs.engine import Engine
@@ -17,6 +19,7 @@ from gateway.server.jobs.spool import SpoolSpace
 from gateway.server.jobs.uploads import Upload
 
 _OWN_PURPOSES = ("", "batch", "batch_output")
+_IN_DOUBT = "The gateway cannot yet tell whether this batch is one of its own. Try again shortly."
 
 
 class JobRoutes:
@@ -33,6 +36,8 @@ class JobRoutes:
             elif head.deferral is not Deferral.NONE:
                 response = await deferral.answer(self._engine, http, request, head, body)
             if head.named_ids and response is None:
+                # In this order, so that a batch which gets its id in between is caught.
+                await self._hide_unnamed_batches(head)
                 await self._hide_own_work(head.named_ids)
         return response or await self._worker.pipeline.submit(request)
 
@@ -43,11 +48,14 @@ class JobRoutes:
         if route.id.startswith((files.ID_PREFIX, batches.ID_PREFIX)):
             self._refuse_web_page(head)
             return await self._serve_one(head, route)
+        if route.id:
+            return None
         # Anthropic has an API of its own at /v1/files.
-        if route.id or (route.collection == "files" and head.header("anthropic-version")):
+        is_anthropics = route.collection == "files" and head.header("anthropic-version")
+        if is_anthropics and (http.method != "GET" or not self._may_list_own_files(http)):
             return None
         match http.method, route.collection:
-            case "GET", "files" if http.query.get("purpose", "") in _OWN_PURPOSES:
+            case "GET", "files" if _asks_for_batch_files(http):
                 self._refuse_web_page(head)
                 return await file_api.page(self._store, head.owner, http.query)
             case "GET", "batches":
@@ -103,12 +111,37 @@ class JobRoutes:
         if head.held_key_refusal and holds_key and not config.has_keys:
             raise GatewayError(Code.not_allowed, head.held_key_refusal)
 
+    def _may_list_own_files(self, http: web.BaseRequest) -> bool:
+        """Whether the upstream's list could name a result file that no poll has shown yet."""
+        upstreams = self._worker.config.upstreams
+        first = upstreams[self._worker.pipeline.router.claimant("") or DEFAULT]
+        # A body could name a model, and so any upstream.
+        names = upstreams if http.body_exists else filter(None, (first.name, first.fallback))
+        return any(upstreams[name].resolved_batch_api == "openai" for name in names)
+
+    async def _hide_unnamed_batches(self, head: JobsHead) -> None:
+        """Anthropic's list is forwarded, and shows a batch whose id a lost reply has withheld."""
+        if (
+            "/messages/batches" in unquote(head.path).lower()
+            and self._may_have_own_work
+            and await self._store.read(provider_batches.is_any_in_doubt, "anthropic")
+        ):
+            raise GatewayError(Code.store_unavailable, _IN_DOUBT)
+
+    @property
+    def _may_have_own_work(self) -> bool:
+        has_batches = bool(self._engine.overview.provider_batches)
+        return has_batches or placement.uses_providers(self._worker.config)
+
     async def _hide_own_work(self, ids: Collection[str]) -> None:
         """What the gateway has put at a provider may hold any tenant's prompts."""
-        engine = self._engine
-        may_exist = (
-            placement.uses_providers(self._worker.config) or engine.overview.provider_batches
-        )
-        known = await self._store.read(provider_batches.known_among, ids) if may_exist else ()
+        if not self._may_have_own_work:
+            return
+        known = await self._store.read(provider_batches.known_among, ids)
         if known:
             raise GatewayError(Code.not_found, "No such file or batch.")
+
+
+def _asks_for_batch_files(http: web.BaseRequest) -> bool:
+    """Servers differ on which of several purposes counts."""
+    return any(each.strip().lower() in _OWN_PURPOSES for each in http.query.getall("purpose", [""]))

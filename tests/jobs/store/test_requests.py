@@ -1,6 +1,8 @@
 """The contract for deferred requests, on each kind of store."""
 
-from gateway.jobs.records import DAY_S, NewLine, NewRequest, Template
+import pytest
+
+from gateway.jobs.records import DAY_S, NewLine, NewRequest, Stage, Template
 from gateway.jobs.store import lines, outcomes, provider_batches, requests, workers
 from gateway.jobs.store.requests import Departure, InDoubt, Timing
 from gateway.jobs.store.transaction import Full
@@ -87,6 +89,21 @@ async def test_requests_gather_and_at_their_deadline_go_to_the_queue(store, cloc
         assert await answer_all(store) == 1
         [due] = await store.write(provider_batches.claim_due, 1, [], 9)
         assert due.is_needed == still_needed
+
+
+@pytest.mark.parametrize(("deadline_s", "notice_s"), [(DAY_S, 900), (100, 10)])
+async def test_a_running_batch_is_given_up_in_time_to_collect_it(
+    store, clock, deadline_s, notice_s
+):
+    await store.write(requests.apply, 1, Timing(0, deadline_s), [asking("a", b"1", placed())])
+    [due] = await store.write(provider_batches.claim_due, 1, [], 9)
+    due.batch.stage = Stage.RUNNING
+    await store.write(provider_batches.put_back, 1, due.batch, deadline_s)
+    for seconds, needed in ((deadline_s - notice_s - 1, []), (2, [False])):
+        clock.now += seconds
+        assert not await store.write(requests.apply_deadlines)
+        claimed = await store.write(provider_batches.claim_due, 1, [], 9)
+        assert [each.is_needed for each in claimed] == needed
 
 
 async def test_a_request_that_does_not_fit_fails_no_other(store):
