@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gateway.jobs.job_run import JobRun
 from gateway.jobs.records import Line, Outcome
-from gateway.jobs.store import lines, outcomes
+from gateway.jobs.store import batches, lines, outcomes
 from gateway.jobs.store.transaction import leading
 from gateway.jobs.worker import JOBS, POLL_S, READ_AHEAD, STORE_ERRORS, Duty, Worker
 from gateway.pipeline.budget import Claim
@@ -121,7 +121,9 @@ class QueueRunner:
             return
         first_bytes = room // 4 if run.lines else free_bytes // 2
         try:
-            claimed = await worker.claim(lines.claim, run.job.id, count, room // 4, first_bytes)
+            claimed = await worker.claim(
+                batches.claim_lines, run.job, count, room // 4, first_bytes
+            )
         except STORE_ERRORS:
             # The claim may have been committed all the same.
             self._has_strays = True

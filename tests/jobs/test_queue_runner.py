@@ -185,6 +185,30 @@ async def test_a_401_fails_the_batch_early_and_names_the_setting(
     assert sent == {f"Bearer {HELD_KEY}" if held else None}
 
 
+async def test_results_that_overrun_the_store_pause_their_batch_and_no_other(start, upstream):
+    async def behave(call):
+        return web.json_response(call.document() | {"padding": "x" * 4000})
+
+    upstream.behave, replica, texts = behave, await start(job_store_mb=2), inputs(550)
+    client = replica.client()
+    spare = await client.upload(bytes(800_000))
+    batch = await client.submit(file_of(texts))
+
+    async def errors():
+        return (await client.batches.retrieve(batch.id)).errors
+
+    [error] = (await until(errors)).data
+    assert error.code == "store_full"
+    assert not await replica.client("sk-b").run(["another tenant's"])
+    assert len(upstream.calls) < 450
+    assert (await client.batches.retrieve(batch.id)).status == "in_progress"
+    await client.files.delete(spare.id)
+    await until(lambda: len(upstream.calls) > 450)
+    await replica.gateway.stop()
+    client = (await start(job_store_mb=4)).client()
+    assert not await client.results(batch, texts) and not await errors()
+
+
 async def test_a_line_that_asks_for_a_stream_gets_a_whole_answer(start, upstream):
     client = (await start()).client()
     assert not await client.run(["a"], CHAT, stream=True, stream_options={"include_usage": True})

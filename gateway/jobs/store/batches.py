@@ -10,6 +10,7 @@ from gateway.jobs.records import (
     RETENTION_S,
     Batch,
     Job,
+    Line,
     NewLine,
     Order,
     Owner,
@@ -24,6 +25,7 @@ ID_PREFIX = "batch_bg"
 _JOINED = "jobs JOIN batches ON job_id = jobs.id"
 SELECT = f"SELECT {', '.join(Batch.__struct_fields__)} FROM {_JOINED}"
 OPEN = "status IN ('validating', 'in_progress')"
+_PAUSED = msgspec.json.encode([Problem(Code.store_full.name, space.PAUSED)]).decode()
 
 
 class Validation(NamedTuple):
@@ -109,6 +111,20 @@ def end_validation(tx: Transaction, job_id: int, problem: Problem | None) -> Non
         tx.run("UPDATE batches SET started_at = ? WHERE job_id = ?", tx.now, job_id)
 
 
+def claim_lines(
+    tx: Transaction, worker_id: int, job: Job, count: int, max_bytes: int, max_first_bytes: int
+) -> list[Line] | None:
+    """As `lines.claim`, but a batch gives none while the store is overrun, and says so."""
+    sql = f"SELECT errors FROM {_JOINED} WHERE id = ? AND {OPEN} AND ending IS NULL"
+    if row := job.is_batch and tx.row(sql, job.id):
+        is_paused = space.is_overrun(tx, job.template.tenant)
+        if row[0] != (errors := _PAUSED if is_paused else "[]"):
+            tx.run("UPDATE batches SET errors = ? WHERE job_id = ?", errors, job.id)
+        if is_paused:
+            return None
+    return lines.claim(tx, worker_id, job.id, count, max_bytes, max_first_bytes)
+
+
 def cancel(tx: Transaction, owner: Owner, public_id: str) -> Batch:
     """A batch that has ended, or is about to, stays as it is."""
     stop(tx, find(tx, owner, public_id).job_id, Status.CANCELLED)
@@ -146,6 +162,8 @@ def end_if_done(tx: Transaction, job_id: int) -> None:
     output_file = _publish_unless_empty(tx, output_id, f"{public_id}_output.jsonl", ttl_s)
     error_file = _publish_unless_empty(tx, error_id, f"{public_id}_error.jsonl", ttl_s)
     tx.run("UPDATE jobs SET status = ? WHERE id = ?", ending or Status.COMPLETED.value, job_id)
+    if not ending:
+        tx.run("UPDATE batches SET errors = '[]' WHERE job_id = ?", job_id)
     if started_at is None:
         tx.run("UPDATE jobs SET total = 0 WHERE id = ?", job_id)
     tx.run(

@@ -1,6 +1,7 @@
 """The contract for files and the size bound, on each kind of store."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 
@@ -104,3 +105,13 @@ async def test_a_full_store_refuses_batches_but_keeps_the_results_of_accepted_on
     assert await store.read(space.held_bytes) > MAX_BYTES
     with pytest.raises(Full):
         await create(store)
+
+
+async def test_a_tenant_within_its_half_waits_only_when_the_store_holds_twice_its_bound(store):
+    await upload(store, owner=BLUE)
+    for red_waits, blue_waits in ((False, False), (True, False), (True, True)):
+        await store.write(space.charge, RED.tenant, MAX_BYTES * 3 // 4)
+        assert await store.read(space.is_overrun, RED.tenant) == red_waits
+        assert await store.read(space.is_overrun, BLUE.tenant) == blue_waits
+        with pytest.raises(Full) if blue_waits else nullcontext():
+            await upload(store, owner=BLUE)
