@@ -28,6 +28,8 @@ def template_for(head: RequestHead, path: str, mode: str) -> Template:
     named = [(name.lower(), value) for name, value in head.headers]
     kept = [each for each in named if not _may_be_secret(each[0])]
     kept = [each for each in kept if not any(word in each[0] for word in _ABOUT_THE_CALL)]
+    # A line is a POST, whatever a header that overrides the method says.
+    kept = [each for each in kept if "-method" not in each[0]]
     bare_path, _, asked = query.without_keys(path).partition("?")
     pairs = [each for each in asked.split("&") if each and _is_plain_parameter(each)]
     path = bare_path + ("?" + "&".join(pairs) if pairs else "")

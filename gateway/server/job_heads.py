@@ -13,6 +13,7 @@ from gateway.jobs.streams import always_streams
 from gateway.pipeline.request import RequestHead
 from gateway.scheduling.model import Priority
 from gateway.server.access import bare_key
+from gateway.upstream.headers import PAYER_HEADERS, may_name_payer
 
 _OWN_ROUTE = re.compile(
     r"(?P<prefix>(?:/openai)?(?:/v1)?)/(?P<collection>files|batches)"
@@ -74,6 +75,9 @@ def _owner(head: RequestHead, claimed: str | None) -> Owner:
         words = ["tenant", head.tenant.name]
     else:
         keys = {bare_key(value) for _, value in head.credentials} | {*query.keys_in(head.path)}
+        for name, value in head.headers:
+            if may_name_payer(name := name.lower()) and name not in PAYER_HEADERS:
+                keys.add(f"{name}: {value}")
         words = ["caller", claimed, *sorted(keys)]
     material = "\n".join(words).encode(errors="surrogateescape")
     digest = hashlib.blake2b(material, digest_size=20, person=b"batchgate owner")

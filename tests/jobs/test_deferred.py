@@ -7,6 +7,7 @@ from pathlib import Path
 import anthropic
 import pytest
 
+from gateway.jobs.store import requests
 from gateway.jobs.store.overview import overview
 from gateway.server.jobs import deferral
 from tests.support.jobs import ANTHROPIC, AZURE, CHAT, HELD_KEY, OPENAI, file_of, line, user
@@ -142,6 +143,16 @@ async def test_at_its_deadline_it_is_an_ordinary_call_and_its_batch_is_cancelled
     await until(lambda: upstream.batches[0].status == "cancelled" and not upstream.files)
 
 
+async def test_what_a_batch_has_finished_is_collected_before_the_deadline(
+    start, upstream, monkeypatch
+):
+    monkeypatch.setattr(requests, "_CANCEL_SHARE", 0.999)
+    upstream.holds_batches, upstream.answered_when_cancelled = True, 3
+    replica = await start(**OPENAI | {"defer_wait_s": 1, "defer_deadline_s": 600})
+    await asyncio.gather(*defer(replica, inputs(5)))
+    assert upstream.half_price and sorted(upstream.half_price + upstream.full_price) == inputs(5)
+
+
 async def test_a_drain_sends_callers_away_and_their_retry_collects_elsewhere(start, upstream):
     upstream.holds_batches, first = True, await start(**OPENAI)
     [call] = spawn(first.chat("a", mode="deferred"))
@@ -164,8 +175,9 @@ async def test_waiting_callers_hold_neither_their_bodies_nor_their_tenants_room(
     await hang_up(replica, calls)
 
 
-async def test_a_full_store_refuses_with_429(start, upstream):
-    replica = await start(job_store_mb=0.01)
+async def test_a_full_store_refuses_only_a_caller_who_asked_to_be_deferred(start, upstream):
+    replica = await start(job_store_mb=0.01, defer="all")
+    assert (await replica.chat("x" * 6000)).mode == "direct"
     assert (await replica.chat("x" * 6000, mode="deferred")).error == (429, "store_full")
     await chat_all(replica, ["fits"], mode="deferred")
 

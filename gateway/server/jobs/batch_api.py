@@ -32,6 +32,8 @@ _ORDER_FIELDS = (
     *("metadata", "output_expires_after"),
 )
 _PATH = re.compile(r"/[\w./:@-]{1,512}", re.ASCII)
+# A line sent there would get past the check that hides the gateway's own work at a provider.
+_STORAGE = re.compile(r"/(files|batches)\b", re.IGNORECASE)
 _WINDOW = re.compile(r"([0-9]{1,3})([hd])")
 _MAX_WINDOW_S = 7 * DAY_S
 _MAX_PAIRS, _MAX_KEY_CHARS, _MAX_VALUE_CHARS = 16, 64, 512
@@ -117,7 +119,7 @@ async def create(worker: Worker, head: JobsHead, prefix: str, fields: Json) -> R
 
 def _path_of(worker: Worker, endpoint: Any, prefix: str) -> str:
     """Where the lines go. A client of Azure's has /openai/v1 before every route."""
-    if type(endpoint) is str and _PATH.fullmatch(endpoint):
+    if type(endpoint) is str and _PATH.fullmatch(endpoint) and not _STORAGE.search(endpoint):
         is_azure = prefix.startswith("/openai") and not endpoint.startswith("/openai")
         path = "/openai/v1" + endpoint.removeprefix("/v1") if is_azure else endpoint
         route = find_route("POST", path)

@@ -6,9 +6,9 @@ from aiohttp import web
 
 from gateway.apis.models import read_fields
 from gateway.jobs.engine import Engine
-from gateway.jobs.store.transaction import Unavailable
 from gateway.jobs.streams import asks_for_stream
 from gateway.jobs.templates import template_for
+from gateway.jobs.worker import STORE_ERRORS
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Response
 from gateway.server.bodies import Body
@@ -24,7 +24,7 @@ async def answer(
     """None if it is to go live after all. Raises GatewayError."""
     if not await _can_wait(engine, request, head):
         return None
-    # Where the operator chose to defer, an outage of the store must not become the caller's.
+    # Where the operator chose to defer, a store that is away or full must not fail the caller.
     may_go_live = head.deferral is Deferral.CONFIGURED
     if may_go_live and engine.problem:
         return None
@@ -37,7 +37,7 @@ async def answer(
     processing = _Processing(http)
     try:
         return await engine.deferred.answer(request, head.owner, template, on_stored)
-    except Unavailable:
+    except STORE_ERRORS:
         if may_go_live:
             return None
         raise

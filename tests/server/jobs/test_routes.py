@@ -98,9 +98,11 @@ async def test_a_bad_file_fails_its_batch_before_any_call(start, upstream):
 
 
 async def test_a_bad_order_names_its_field(start):
-    client = (await start(TENANTS, KEYS, upstream_api_key=HELD_KEY)).client()
+    replica = await start(TENANTS, KEYS, upstream_api_key=HELD_KEY, allow_paths="/v1/batches")
+    client = replica.client()
     good = {"input_file_id": (await client.upload(b"{}")).id, "endpoint": CHAT}
     routes = ("/v1/fine_tuning/jobs", "/v1/models", "/v1/threads/x/embeddings", f"{CHAT}?a=1", None)
+    routes += ("/v1/batches", "/v1/batches/batch_theirs/cancel")
     for name, values in {
         "endpoint": (*routes, "/v1/files/../embeddings", "/v1beta/models/g:streamGenerateContent"),
         "completion_window": ("1h", "8d", 24),
@@ -143,6 +145,25 @@ async def test_only_the_owner_sees_its_work_even_under_a_new_fleet_secret(start,
                 await call
         assert (await other.files.list()).data == (await other.batches.list()).data == []
     assert not await replica.client().results(batch, ["a"])
+
+
+async def test_a_key_in_an_api_gateways_header_is_part_of_the_owner(start):
+    replica = await start()
+    first, second, again = (
+        replica.client("unused", default_headers={"Ocp-Apim-Subscription-Key": key, **other})
+        for key, other in (("a", {}), ("b", {}), ("a", {"OpenAI-Project": "p", "Cookie": "c"}))
+    )
+    file = await first.upload(b"{}")
+    assert (await again.files.list()).data == [file]
+    assert (await second.files.list()).data == []
+
+
+async def test_a_line_cannot_override_its_method(start, upstream):
+    names = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
+    client = (await start(TENANTS, KEYS, upstream_api_key=HELD_KEY)).client()
+    batch = await client.submit(file_of(["a"]), extra_headers=dict.fromkeys(names, "GET"))
+    assert not await client.results(batch, ["a"])
+    assert not any(name in upstream.calls[0].http.headers for name in names)
 
 
 async def test_what_is_not_the_gateways_is_treated_as_before(start, upstream):
