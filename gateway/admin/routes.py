@@ -1,11 +1,9 @@
 """The admin port."""
 
 import asyncio
-import base64
-import hashlib
-import re
 from functools import cache
 from importlib.resources import files
+from pathlib import PurePath
 
 import orjson
 from aiohttp import web
@@ -16,6 +14,14 @@ from gateway.admin.stats import stats
 from gateway.telemetry import prometheus
 
 _ALWAYS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+# Only the page's own files can run, and no string can become markup.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+_PAGE_HEADERS = _ALWAYS | {"Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer"}
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 
 
 def admin_app(gateway: GatewayState) -> web.Application:
@@ -39,14 +45,17 @@ def admin_app(gateway: GatewayState) -> web.Application:
         body = orjson.dumps(stats(gateway))
         return web.Response(body=body, content_type="application/json", headers=_ALWAYS)
 
-    async def page(_: web.Request) -> web.Response:
-        html, policy = _page()
-        headers = _ALWAYS | {"Content-Security-Policy": policy, "Referrer-Policy": "no-referrer"}
-        return web.Response(text=html, content_type="text/html", headers=headers)
+    async def page(request: web.Request) -> web.Response:
+        name = request.match_info.get("name", "index.html")
+        if name not in _page_files():
+            raise web.HTTPNotFound
+        body, kind = _page_files()[name], _TYPES[PurePath(name).suffix]
+        return web.Response(body=body, content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)
 
     app = web.Application()
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
-    app.add_routes([web.get("/metrics", metrics), web.get("/stats", document), web.get("/", page)])
+    app.add_routes([web.get("/metrics", metrics), web.get("/stats", document)])
+    app.add_routes([web.get("/", page), web.get("/page/{name}", page)])
     return app
 
 
@@ -55,12 +64,7 @@ def _verdict(good: bool, otherwise: str) -> web.Response:
 
 
 @cache
-def _page() -> tuple[str, str]:
-    """The page, and a policy under which only its own style and script can run."""
-    html = files("gateway.admin").joinpath("status.html").read_text(encoding="utf-8")
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:"]
-    for tag, source in re.findall(r"<(style|script)>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-        rules.append(f"{tag}-src 'sha256-{digest}'")
-    rules += ["base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"]
-    return html, "; ".join([*rules, "require-trusted-types-for 'script'"])
+def _page_files() -> dict[str, bytes]:
+    """By name. A request only ever chooses among these, and never makes a path."""
+    found = files("gateway.admin").joinpath("page").iterdir()
+    return {each.name: each.read_bytes() for each in found if PurePath(each.name).suffix in _TYPES}

@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 
 from tests.support.waiting import until
 
@@ -40,7 +41,7 @@ async def open_tab(http, folder):
         async with http.put(f"http://127.0.0.1:{lines[0]}/json/new?about:blank") as reply:
             target = await reply.json()
         async with http.ws_connect(target["webSocketDebuggerUrl"], max_msg_size=0) as socket:
-            tab = Tab(socket)
+            tab = Tab(socket, folder.parent)
             listening = asyncio.create_task(tab.listen())
             try:
                 for domain in ("Page", "Runtime", "Log", "Network"):
@@ -54,8 +55,11 @@ async def open_tab(http, folder):
 
 
 class Tab:
-    def __init__(self, socket):
+    def __init__(self, socket, folder):
         self._socket, self._ids, self._asked = socket, itertools.count(), {}
+        self._folder, self._password = folder, None
+        # How often the browser would have asked for a password.
+        self.prompts = 0
         # Every URL that the page asked for, and its exceptions and console output.
         self.requested, self.complaints = [], []
 
@@ -63,7 +67,12 @@ class Tab:
         async for frame in self._socket:
             match json.loads(frame.data):
                 case {"id": number} as answer:
-                    self._asked.pop(number).set_result(answer)
+                    if pending := self._asked.pop(number, None):
+                        pending.set_result(answer)
+                case {"method": "Fetch.requestPaused", "params": params}:
+                    await self._tell("Fetch.continueRequest", requestId=params["requestId"])
+                case {"method": "Fetch.authRequired", "params": params}:
+                    await self._answer_prompt(params["requestId"])
                 case {"method": "Network.requestWillBeSent", "params": params}:
                     self.requested.append(params["request"]["url"])
                 case {
@@ -73,6 +82,23 @@ class Tab:
                     "params": params,
                 }:
                     self.complaints.append(params)
+
+    async def _tell(self, method, **params):
+        await self._socket.send_json({"id": next(self._ids), "method": method, "params": params})
+
+    async def type_password(self, password):
+        """At the browser's next prompt. Any later one is cancelled."""
+        self._password = password
+        await self.ask("Fetch.enable", handleAuthRequests=True)
+
+    async def _answer_prompt(self, request_id):
+        answer = {"response": "CancelAuth"}
+        if self._password:
+            answer = {"response": "ProvideCredentials", "username": "a", "password": self._password}
+        self.prompts, self._password = self.prompts + 1, None
+        await self._tell(
+            "Fetch.continueWithAuth", requestId=request_id, authChallengeResponse=answer
+        )
 
     async def ask(self, method, **params):
         number = next(self._ids)
@@ -95,12 +121,36 @@ class Tab:
     async def count(self, selector):
         return await self.value(f"document.querySelectorAll({json.dumps(selector)}).length")
 
-    async def shows(self, selector, words):
-        async def is_there():
-            await asyncio.sleep(0.05)
-            return words in await self.text(selector)
+    async def texts(self, selector):
+        found = f"document.querySelectorAll({json.dumps(selector)})"
+        return await self.value(f"[...{found}].map((node) => node.innerText)")
 
-        await until(is_there, timeout_s=30)
+    async def shows(self, selector, words, timeout_s=30):
+        """Returns all of the text there."""
+        deadline_s = time.monotonic() + timeout_s
+        while words not in (text := await self.text(selector)) and time.monotonic() < deadline_s:
+            await asyncio.sleep(0.1)
+        assert words in text
+        return text
+
+    async def box(self, selector):
+        """Its place in the window."""
+        found = f"document.querySelector({json.dumps(selector)})"
+        return await self.value(f"{found}.getBoundingClientRect().toJSON()")
+
+    async def point_at(self, selector, *, click=False):
+        found = f"document.querySelector({json.dumps(selector)})"
+        await self.value(f"{found}.scrollIntoView({{block: 'center'}})")
+        box = await self.box(selector)
+        at = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        await self.ask("Input.dispatchMouseEvent", type="mouseMoved", **at)
+        for kind in ("mousePressed", "mouseReleased") if click else ():
+            await self.ask("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **at)
+
+    async def refreshed(self):
+        """Returns when the page has been filled again from /stats."""
+        seen = len(self.requested)
+        await until(lambda: len(self.requested) >= seen + 2, timeout_s=30)
 
     async def visit(self, url):
         await self.ask("Page.navigate", url=url)
@@ -110,6 +160,10 @@ class Tab:
         await self.ask("Emulation.setDeviceMetricsOverride", **size)
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         await self.ask("Emulation.setEmulatedMedia", features=features)
+
+    async def keep_picture(self, name):
+        """In the test's temporary folder, for people to look at."""
+        (self._folder / f"{name}.png").write_bytes(await self.picture())
 
     async def picture(self):
         """A PNG of the whole page."""

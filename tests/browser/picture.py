@@ -80,11 +80,11 @@ async def send_traffic(replica):
 async def photograph(replica, tab, folder):
     await tab.emulate(1280)
     await tab.visit(replica.admin)
-    await tab.shows("#state", "Ready")
+    await tab.shows("#state", "Idle")
     if folder:
         (folder / "empty.png").write_bytes(await tab.picture())
     traffic = asyncio.create_task(send_traffic(replica))
-    await until(lambda: len(replica.gateway.history.snapshots) >= SECONDS, timeout_s=2 * SECONDS)
+    await until(lambda: len(replica.gateway.history.seconds) >= SECONDS, timeout_s=2 * SECONDS)
     (folder / "light.png" if folder else PICTURE).write_bytes(await tab.picture())
     for name, width, scheme in [("dark", 1280, "dark"), ("narrow", 380, "light")] if folder else []:
         await tab.emulate(width, scheme)

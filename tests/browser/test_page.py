@@ -2,13 +2,15 @@
 
 import asyncio
 import os
+import re
 
 import pytest
 
 from tests.support.replica import embed_all, inputs, when_full
+from tests.support.upstream import refusal
 from tests.support.waiting import spawn, until
 
-CALLS_SAVED = "#tiles > :nth-child(3)"
+PER_CALL, CALLS_SAVED = "#tiles > :nth-child(1)", "#tiles > :nth-child(2)"
 # WCAG's contrast ratio, at its lowest over all text and whatever is behind that text.
 MIN_CONTRAST = """{
   const light = (colour) => colour.match(/[\\d.]+/g).slice(0, 3).map((c) => c / 255)
@@ -26,28 +28,36 @@ MIN_CONTRAST = """{
       return Math.max(ratio, 1 / ratio);
     }));
 }"""
+OVERFLOWS = """[...document.querySelectorAll("html, .bar, .card")]
+  .filter((box) => box.scrollWidth > box.clientWidth).map((box) => box.id || box.className)"""
 
 
-def assert_quiet(tab, replica):
+async def assert_sound(tab, replica):
+    """It has had no error, loaded nothing from elsewhere, and shows no missing value."""
     assert tab.complaints == []
-    assert set(tab.requested) - {"data:,"} == {f"{replica.admin}/", f"{replica.admin}/stats"}
+    assert all(url.startswith((f"{replica.admin}/", "data:,")) for url in tab.requested)
+    assert not re.search(r"NaN|undefined|(?<!/)null|Infinity|\[object", await tab.text("body"))
+    assert not await tab.count('path[d*="NaN"]')
+    assert await tab.value(OVERFLOWS) == []
 
 
 async def test_before_any_traffic_it_gives_a_command_that_works(launch, upstream, tab):
     replica = await launch()
     await tab.visit(replica.admin)
-    await tab.shows("#welcome", "No requests yet")
-    assert "Ready" in await tab.text("#state")
+    await tab.shows("#welcome", "No model has answered yet")
+    assert await tab.text("#state") == "Idle"
+    await assert_sound(tab, replica)
+    await tab.keep_picture("empty")
+    await replica.send("/v1/models", method="GET")
+    await tab.shows("#health", "1 request")
     assert await tab.text("#base") == f"{replica.url}/v1"
-    for word in ("NaN", "undefined", " null"):
-        assert word not in await tab.text("body")
     environ = {"PATH": os.environ["PATH"], "API_KEY": "sk-a"}
     shell = await asyncio.create_subprocess_shell(await tab.text("#example"), env=environ)
     assert await shell.wait() == 0
     assert sorted(upstream.items) == sorted(f"hello {number}" for number in range(1, 51))
-    await tab.shows("#tiles", "of 50 requests")
+    await tab.shows("#health", "51 requests, of which none failed")
     assert await tab.text("#welcome") == ""
-    assert_quiet(tab, replica)
+    await assert_sound(tab, replica)
 
 
 async def test_figures_and_charts_follow_the_traffic(launch, tab):
@@ -58,12 +68,11 @@ async def test_figures_and_charts_follow_the_traffic(launch, tab):
     await tab.shows("#depth .legend", "search · low 5")
     await asyncio.gather(*waiting, embed_all(replica, inputs(3, "more"), priority="low"))
     await tab.shows(CALLS_SAVED, "\n7\n")
-    assert "87% of calls" in await tab.text(CALLS_SAVED)
+    assert "87.5% of calls" in await tab.text(CALLS_SAVED)
     assert await tab.count("#sizes rect") == 1
-    await until(lambda: tab.count('#wait path[d^="M"]'))
-    assert await tab.count('#flow path[fill="none"][d*="L"]') == 2
-    assert not await tab.count('path[d*="NaN"]')
-    assert_quiet(tab, replica)
+    await until(lambda: tab.count('#wait .line[d^="M"]'))
+    assert await tab.count('#flow .line[d*="L"]') == 2
+    await assert_sound(tab, replica)
 
 
 async def test_it_names_the_header_that_keeps_requests_apart(launch, tab):
@@ -97,7 +106,7 @@ async def test_hostile_names_stay_text(launch, upstream, tab, policy):
     replica = await launch(**when_full(2))
     await tab.visit(replica.admin)
     first = spawn(embed_all(replica, ["a"], {"model": model}, tenant=tenant))
-    await tab.shows("#depth .legend", tenant[:20])
+    await tab.shows("#depth .legend", tenant)
     await asyncio.gather(*first, embed_all(replica, ["b"], {"model": model}, tenant=tenant))
     await embed_all(replica, ["a", "b"], {"model": model, field: 1}, tenant=tenant)
     await embed_all(replica, ["a", "b"], tenant=tenant)
@@ -109,7 +118,7 @@ async def test_hostile_names_stay_text(launch, upstream, tab, policy):
     assert await tab.count("img, iframe, main script, [onload], [onerror]") == 0
     assert await tab.value("window.ran") is None
     assert {call.http.path for call in upstream.calls} == {"/v1/embeddings"}
-    assert_quiet(tab, replica)
+    await assert_sound(tab, replica)
 
 
 async def test_it_is_legible_in_both_themes_and_fits_a_phone(launch, tab, redis_server):
@@ -124,16 +133,85 @@ async def test_it_is_legible_in_both_themes_and_fits_a_phone(launch, tab, redis_
         assert await tab.value(MIN_CONTRAST) >= 4.5
         backgrounds.add(await tab.value("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
-    boxes = "[...document.querySelectorAll('html, .card, .scroll')]"
-    assert not await tab.value(f"{boxes}.some((box) => box.scrollWidth > box.clientWidth)")
+    await assert_sound(tab, replica)
 
 
 async def test_it_says_when_redis_and_then_the_gateway_are_gone(launch, tab, redis_server):
     replica = await launch(redis_url=redis_server.url)
+    await tab.emulate(360, height=640)
     await tab.visit(replica.admin)
-    await tab.shows("#redis", "shared by 1 replica")
+    await tab.shows("#endpoints", "shared by 1 replica")
     redis_server.kill()
-    await tab.shows("#redis", "Redis is away")
+    await tab.shows("#health", "Redis is away")
+    await tab.value("scrollTo(0, document.body.scrollHeight)")
     await replica.gateway.stop()
     await tab.shows("#trouble", "The gateway is unreachable. The figures below are from")
     assert "Unreachable" in await tab.text("#state")
+    banner = await tab.box("#trouble")
+    assert await tab.value("scrollY") > 640 and 0 <= banner["top"] < banner["bottom"] < 640
+
+
+async def test_a_selection_outlasts_refreshes(launch, tab):
+    replica = await launch()
+    for job in "12":
+        await embed_all(replica, ["text"], headers={"X-Job-Id": job}, tenant="search")
+    await tab.visit(replica.admin)
+    await tab.shows("#why", "IGNORE_HEADERS")
+    for selector, words in [("#tenants bdi", "search"), ("#why code", "BATCHGATE_IGNORE_HEADERS")]:
+        await tab.value(f"getSelection().selectAllChildren(document.querySelector('{selector}'))")
+        # A refused request puts a row in above the selected one.
+        await replica.embed("text", priority="?")
+        await embed_all(replica, inputs(2), tenant="search")
+        await tab.refreshed()
+        assert await tab.value("getSelection().toString()") == words
+
+
+async def test_a_charts_reading_has_its_time(launch, tab):
+    replica = await launch()
+    await until(lambda: replica.gateway.history.seconds)
+    await tab.visit(replica.admin)
+    await tab.shows("#flow time", "Last second")
+    await tab.point_at("#flow svg")
+    assert re.match(r"At \d+:\d\d:\d\d", await tab.shows("#flow time", "At "))
+    await tab.point_at("#flow h3")
+    await tab.shows("#flow time", "Last second")
+
+
+async def test_requests_per_call_agrees_with_the_counts_under_it(launch, upstream, tab):
+    async def behave(call):
+        return refusal(400) if "bad" in call.items else None
+
+    upstream.behave, replica = behave, await launch(cache_ttl_s=60, **when_full(4))
+    await asyncio.gather(*(replica.embed(text) for text in ("a", "b", "c", "bad")))
+    await embed_all(replica, ["a", "b", "c"] * 4)
+    await tab.visit(replica.admin)
+    calls = len(upstream.calls)
+    tile = await tab.shows(PER_CALL, f"15 answered with {calls} calls")
+    assert float(re.search(r"\n([\d.]+)\n", tile)[1]) == pytest.approx(15 / calls, abs=0.05)
+
+
+@pytest.mark.parametrize("given", ["at the prompt", "in the URL"])
+async def test_it_works_behind_the_admin_token(launch, tab, given):
+    replica = await launch(admin_token="open-sesame")
+    await embed_all(replica, inputs(3))
+    if given == "at the prompt":
+        await tab.type_password("open-sesame")
+        await tab.visit(replica.admin)
+    else:
+        await tab.visit(replica.admin.replace("//", "//a:open-sesame@"))
+    await tab.shows("#health", "3 requests")
+    await tab.refreshed()
+    assert tab.prompts == (given == "at the prompt") and tab.complaints == []
+    assert (
+        await tab.value("getComputedStyle(document.querySelector('header')).position") == "sticky"
+    )
+
+
+async def test_it_says_when_its_token_is_no_longer_taken(launch, tab, tmp_path):
+    (token := tmp_path / "token").write_text("the-first-token")
+    replica = await launch(admin_token_file=token)
+    await tab.type_password("the-first-token")
+    await tab.visit(replica.admin)
+    await tab.shows("#state", "Idle")
+    token.write_text("the-second-token")
+    await tab.shows("#trouble", "The admin token was refused")
