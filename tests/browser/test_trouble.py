@@ -58,7 +58,7 @@ async def test_an_outage_and_its_recovery(launch, tab):
                 await tab.shows("#state", "Working")
                 assert "has recovered" in await tab.text("#health")
                 assert "Last error: No connection could be made" in await tab.text(".endpoint")
-                assert not await tab.count("header .bad, #health .bad, #endpoints .bad")
+                assert not await tab.count("#state.bad, #health .bad, #endpoints .bad")
                 await tab.keep_picture("recovered")
                 await assert_sound(tab, replica)
 
