@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import re
 import time
 
 import orjson
@@ -28,6 +29,8 @@ _FIRST_RESULT_BYTES = 2**15
 # A shorter body cannot list many inputs.
 _SHORT_BODY_BYTES = 512
 _SMOOTHING = 8
+_JSON_START = re.compile(rb"\s*[\[{]")
+_NOT_JSON = "The upstream's answer is not JSON, so a batch's output file cannot hold it."
 _NEEDS_KEY = (
     "The upstream answered 401. Jobs never use a caller's key, so the gateway must hold one that "
     "works: set BATCHGATE_UPSTREAM_API_KEY, or that upstream's api_key_env."
@@ -45,7 +48,7 @@ class JobRun:
         self.has_more = True
         # Moving averages, which size its read-ahead.
         self.batch_size, self.result_bytes = 1.0, float(_FIRST_RESULT_BYTES)
-        self._failing, self._paused_until_s = 0, 0.0
+        self._failing, self._paused_until_s, self._answered_at_s = 0, 0.0, 0.0
         self._stopped = asyncio.Event()
         self.stopped_at_s: float | None = None
 
@@ -58,17 +61,20 @@ class JobRun:
         """None if the job was stopped first."""
         worker, tries, doubtful_tries = self._worker, 0, 0
         # For a deferred request. A batch has its completion window.
-        ends_s = time.monotonic() + (DAY_S if not self.job.is_batch else float("inf"))
+        ends_s = (began_s := time.monotonic()) + (DAY_S if not self.job.is_batch else float("inf"))
         while await self._may_send():
             response, upstream_name = await self._submit(line, memory)
             outcome = self._outcome(line, response)
             if response.status < 400:
+                self._answered_at_s = time.monotonic()
                 return outcome
             upstreams = worker.config.upstreams
             upstream = upstreams.get(upstream_name, upstreams[DEFAULT])
             verdict = line_policy.judge(response, outcome.body, upstream.profile)
             tries += 1
-            doubtful_tries += verdict in (Verdict.DOUBTFUL, Verdict.KEY_REFUSED)
+            doubtful_tries += line_policy.counts_against_line(
+                verdict, self._failing, others_succeeded=self._answered_at_s > began_s
+            )
             if time.monotonic() > ends_s or line_policy.gives_up(
                 verdict, doubtful_tries, self._failing, holds_key=upstream.holds_key
             ):
@@ -150,6 +156,8 @@ class JobRun:
         response.body = body
 
     def _outcome(self, line: Line, response: Response) -> Outcome:
+        if self.job.is_batch and response.status < 400 and not _JSON_START.match(response.body):
+            response = Response.of(GatewayError(Code.upstream_error, _NOT_JSON))
         if error := response.error:
             body = orjson.dumps(self._api.error_shape(error.code, f"batchgate: {error}"))
             return Outcome(line.id, Via.QUEUE, response.status, body)

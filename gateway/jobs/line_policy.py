@@ -21,6 +21,8 @@ class Verdict(Enum):
     RATE_LIMITED = auto()
     # It is tried a few times.
     DOUBTFUL = auto()
+    # A proxy says this in an outage, but also when the line has crashed the server behind it.
+    BAD_GATEWAY = auto()
     KEY_REFUSED = auto()
 
 
@@ -36,10 +38,17 @@ def judge(response: Response, body: bytes, profile: Profile) -> Verdict:
     if fault is Fault.RATE:
         return Verdict.RATE_LIMITED
     if status in (502, 503, 529) and code is not Code.upstream_unreachable:
-        return Verdict.UNAVAILABLE
+        return Verdict.BAD_GATEWAY if status == 502 and not code else Verdict.UNAVAILABLE
     # The last is the failure of a call that the line shared, which says nothing of the line.
     is_doubtful = fault is Fault.SERVER or status == 408 or code is Code.upstream_error
     return Verdict.DOUBTFUL if is_doubtful and status != 501 else Verdict.FINAL
+
+
+def counts_against_line(verdict: Verdict, failing_lines: int, *, others_succeeded: bool) -> bool:
+    """`others_succeeded`: its job has had an answer since the line was first sent."""
+    if verdict is Verdict.BAD_GATEWAY:
+        return others_succeeded and failing_lines < _OUTAGE_LINES
+    return verdict in (Verdict.DOUBTFUL, Verdict.KEY_REFUSED)
 
 
 def gives_up(verdict: Verdict, doubtful_tries: int, failing_lines: int, *, holds_key: bool) -> bool:
@@ -51,6 +60,8 @@ def gives_up(verdict: Verdict, doubtful_tries: int, failing_lines: int, *, holds
         return doubtful_tries >= (
             _MAX_TRIES if failing_lines < _OUTAGE_LINES else _MAX_OUTAGE_TRIES
         )
+    if verdict is Verdict.BAD_GATEWAY:
+        return doubtful_tries >= _MAX_OUTAGE_TRIES
     return verdict is Verdict.FINAL
 
 

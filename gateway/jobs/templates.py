@@ -1,5 +1,7 @@
 """From a caller's request head to the template that is stored, and back to a head for `submit`."""
 
+import re
+
 import orjson
 
 from gateway.apis.registry import find_route
@@ -8,14 +10,15 @@ from gateway.config.file import Config, Tenant
 from gateway.config.settings import Settings
 from gateway.errors import Code, GatewayError
 from gateway.jobs.records import Job, Template
+from gateway.pipeline.job_lines import LINE_TIMEOUT_MS
 from gateway.pipeline.request import BatchingOptions, RequestHead
 from gateway.pipeline.tenants import tenant_policy
 from gateway.scheduling.model import Priority
 from gateway.upstream.headers import CREDENTIAL_HEADERS, PAYER_HEADERS, may_be_credential
 
-# A line that times out only queues again, so this merely has to be long.
-_QUEUE_TIMEOUT_MS = 3_600_000
 _ACCOUNT_HEADERS = PAYER_HEADERS - CREDENTIAL_HEADERS
+# The last is how a JWT begins.
+_TOKEN = re.compile(r"\s*((?i:bearer|basic) |eyJ)")
 _ABOUT_THE_CALL = ("content-", "idempotency", "origin", "referer")
 
 
@@ -24,9 +27,9 @@ def _may_be_secret(name: str) -> bool:
 
 
 def template_for(head: RequestHead, path: str, mode: str) -> Template:
-    """It leaves out each header and query parameter whose name suggests a credential."""
+    """It leaves out each header and query parameter that looks like a credential."""
     named = [(name.lower(), value) for name, value in head.headers]
-    kept = [each for each in named if not _may_be_secret(each[0])]
+    kept = [each for each in named if not (_may_be_secret(each[0]) or _TOKEN.match(each[1]))]
     kept = [each for each in kept if not any(word in each[0] for word in _ABOUT_THE_CALL)]
     # A line is a POST, whatever a header that overrides the method says.
     kept = [each for each in kept if "-method" not in each[0]]
@@ -48,7 +51,7 @@ def head_for(job: Job, settings: Settings, config: Config) -> RequestHead:
         raise GatewayError(Code.not_allowed, "This job's tenant is no longer configured.")
     entry = config.tenants.get(template.tenant, Tenant())
     policy = tenant_policy(settings, template.tenant, entry, Priority.LOW)
-    policy.job_id, policy.queue_timeout_ms, policy.latency_ms = job.id, _QUEUE_TIMEOUT_MS, 0
+    policy.job_id, policy.queue_timeout_ms, policy.latency_ms = job.id, LINE_TIMEOUT_MS, 0
     route, headers = find_route("POST", template.path.partition("?")[0]), template.header_list
     names = {name for name, _ in headers}
     headers += [each for each in route.api.required_headers if each[0] not in names]

@@ -72,7 +72,7 @@ def cost(outcome: CallOutcome, usage: Usage) -> int:
     return min(tokens, REFUSED_TOKENS) if outcome is CallOutcome.REFUSED else tokens
 
 
-def _derived_flow(purpose: str, flow: Flow) -> Flow:
+def derived_flow(purpose: str, flow: Flow) -> Flow:
     tenant = hashlib.blake2b(purpose.encode(), digest_size=8).hexdigest()
     return flow._replace(id=f"{flow.priority}{tenant}", request_ms=0, derived_from=flow.owner)
 
@@ -82,7 +82,7 @@ def follow_up_flow(flow: Flow) -> Flow:
 
     It still keeps to the pace of the tenant's `tpm`, and the tenant is debited afterwards.
     """
-    return _derived_flow(f"follow-up {flow.tenant}", flow)
+    return derived_flow(f"follow-up {flow.tenant}", flow)
 
 
 def retry_flow(flows: Sequence[Flow]) -> Flow:
@@ -92,8 +92,8 @@ def retry_flow(flows: Sequence[Flow]) -> Flow:
     """
     first = min(flows, key=lambda flow: flow.priority)
     if any(flow.tenant != first.tenant for flow in flows):
-        return _derived_flow("retry", Flow(first.id))
-    return _derived_flow(f"retry {first.tenant}", first._replace(token_ms=0))
+        return derived_flow("retry", Flow(first.id))
+    return derived_flow(f"retry {first.tenant}", first._replace(token_ms=0))
 
 
 def allocate(

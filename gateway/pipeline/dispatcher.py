@@ -9,6 +9,7 @@ import contextlib
 import math
 from collections.abc import Awaitable, Callable, Container, Sequence
 from copy import copy
+from dataclasses import replace
 from typing import Any, cast
 
 import msgspec
@@ -24,6 +25,7 @@ from gateway.pipeline.accounting import Ledger, follow_up_flow, retry_flow
 from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.call import Call
 from gateway.pipeline.groups import MergeableGroup, oversized_group, permit_group
+from gateway.pipeline.job_lines import QueuedLines, leaving_a_slot
 from gateway.pipeline.pacing import limits_of
 from gateway.pipeline.placement import affinity_of, estimated_tokens, on_own_endpoint, own_endpoint
 from gateway.pipeline.redaction import redacted, shareable
@@ -80,6 +82,7 @@ class Dispatcher:
         self._limits, self._fleet_key = limits, fleet_key(settings)
         self.batches: dict[str, BatchRunner] = {}
         self._admission, self._deadlines = admission, Deadlines(self.scheduler.expire)
+        self._lines = QueuedLines()
         # The latest 429 of each scope, and when its pause ends.
         self._rate_limits: dict[str, tuple[Response, float]] = {}
         # The last batch of another replica's that the controller learned from.
@@ -163,6 +166,9 @@ class Dispatcher:
         deadline_ms = now_ms() + request.queue_timeout_ms
         if is_pinned:
             return await self._pinned_permit(request, scope, deadline_ms)
+        if (tenant := request.head.tenant).job_id:
+            tenant = replace(tenant, flow=leaving_a_slot(tenant.flow, self._limits))
+            request.head = replace(request.head, tenant=tenant)
         return await self._wait_for_permit(self._waiter(request, request.flow, scope, deadline_ms))
 
     def _waiter(self, request: Request, flow: Flow, scope: str, deadline_ms: float) -> Waiter:
@@ -265,6 +271,7 @@ class Dispatcher:
         waiter.state = State.QUEUED
         if isinstance(waiter, RequestWaiter):
             self._admission.enter(waiter.request.head.tenant)
+            self._lines.enter(waiter)
         self._deadlines.add(waiter)
         self.scheduler.submit(waiter)
 
@@ -274,6 +281,7 @@ class Dispatcher:
             entry.state = State.DISPATCHED
             if isinstance(entry, RequestWaiter):
                 self._admission.leave(entry.request.head.tenant)
+                self._lines.leave(entry)
             self._deadlines.discard(entry)
         return entry
 

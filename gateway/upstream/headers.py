@@ -43,7 +43,10 @@ PAYER_HEADERS = CREDENTIAL_HEADERS | {
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _SECRET_WORDS = ("key", "auth", "token", "secret")
-_LOGIN_WORDS = ("cookie", "password", "passwd", "signature", "credential", "session", "jwt")
+_LOGIN_WORDS = (
+    *("cookie", "password", "passwd", "signature", "credential", "session", "jwt"),
+    *("oidc", "bearer", "assertion", "principal"),
+)
 _RETRY_HEADERS = ("retry-after", "retry-after-ms", "x-should-retry")
 
 

@@ -71,6 +71,37 @@ async def test_live_requests_go_first_and_are_never_refused_for_lines(start, ups
     assert not await client.results(batch, texts)
 
 
+async def test_a_tenants_live_low_requests_go_before_its_lines(start, upstream, queue):
+    replica = await start(RED + "rpm = 60000", KEYS, max_in_flight=1, **queue)
+    client, texts, live = replica.client(), inputs(40), inputs(3, "live")
+    upstream.hold()
+    batch = await client.submit(file_of(texts))
+    await until(lambda: upstream.calls and replica.planner.open_requests == 40)
+    [calls] = spawn(chat_all(replica, live, priority="low"))
+    await until(lambda: replica.waiting == 3)
+    upstream.release()
+    await calls
+    assert sorted(upstream.items[1:4]) == live
+    assert not await client.results(batch, texts)
+
+
+async def test_all_jobs_together_leave_a_slot_for_live_requests(start, upstream, queue):
+    replica, release = await start(max_in_flight=4, reserved_high=1, **queue), asyncio.Event()
+
+    async def behave(call):
+        if call.items != ["live"]:
+            await release.wait()
+
+    upstream.behave, clients = behave, [replica.client(key) for key in ("sk-a", "sk-b")]
+    batches = [await client.submit(file_of(inputs(10))) for client in clients]
+    await until(lambda: replica.planner.open_requests == 20 and len(upstream.calls) >= 2)
+    await chat_all(replica, ["live"], priority="low")
+    assert len(upstream.calls) == 3
+    release.set()
+    for client, batch in zip(clients, batches, strict=True):
+        assert not await client.results(batch, inputs(10))
+
+
 async def test_lines_take_only_their_part_of_the_memory_budget(start, upstream):
     replica, padding = await start(max_queued_mb=8, max_body_mb=8), "x" * 300_000
     client, texts, budget = replica.client(), inputs(40), replica.gateway.pipeline.budget
@@ -108,17 +139,32 @@ async def test_a_line_that_always_fails_ends_with_what_was_said(start, upstream,
             return web.Response(status=500, text="<p>Oops</p>\n")
         if call.items == ["unpaid"]:
             return refusal(429, code="insufficient_quota")
+        if call.items == ["binary"]:
+            return web.Response(body=b"ID3\xff")
         return await upstream.answer_ordinary(call)
 
     upstream.behave = behave
-    bad = await (await start()).client().run(["fine", "crashes", "unpaid"])
+    bad = await (await start()).client().run(["fine", "crashes", "unpaid", "binary"])
+    assert "not JSON" in bad["binary"]["response"]["body"]["error"]["message"]
     assert bad["crashes"]["response"]["body"] == "<p>Oops</p>\n"
     assert bad["unpaid"]["response"]["status_code"] == 429
-    assert sorted(upstream.items) == [*["crashes"] * 5, "fine", "unpaid"]
+    assert sorted(upstream.items) == ["binary", *["crashes"] * 5, "fine", "unpaid"]
+
+
+async def test_502s_end_a_line_only_if_others_have_succeeded(start, upstream, monkeypatch):
+    async def behave(call):
+        is_outage = call.items == ["alone"] and len(upstream.calls) < 20
+        return refusal(502) if is_outage or call.items == ["crashes"] else None
+
+    monkeypatch.setattr(line_policy, "_MAX_BACKOFF_S", 0.02)
+    upstream.behave, client = behave, (await start()).client()
+    assert not await client.run(["alone"])
+    [row] = (await client.run(["crashes", "fine"])).values()
+    assert (row["custom_id"], row["response"]["status_code"]) == ("crashes", 502)
 
 
 async def test_a_cancel_keeps_calls_under_way_and_makes_no_other(start, upstream):
-    release, replica, texts = hold_after(upstream, 5), await start(max_in_flight=2), inputs(100)
+    release, replica, texts = hold_after(upstream, 5), await start(max_in_flight=3), inputs(100)
     client = replica.client()
     batch = await client.submit(file_of(texts))
     await until(lambda: len(upstream.calls) == 7)
@@ -133,7 +179,7 @@ async def test_a_cancel_keeps_calls_under_way_and_makes_no_other(start, upstream
 
 
 async def test_a_drain_finishes_calls_under_way_and_another_replica_does_the_rest(start, upstream):
-    release, first, texts = hold_after(upstream, 5), await start(max_in_flight=2), inputs(100)
+    release, first, texts = hold_after(upstream, 5), await start(max_in_flight=3), inputs(100)
     batch = await first.client().submit(file_of(texts))
     await until(lambda: len(upstream.calls) == 7)
     [draining] = spawn(first.gateway.drain())
