@@ -6,6 +6,8 @@ _MIN_POLL_S, _MAX_POLL_S = 1, 60
 _FIRST_RETRY_S, _MAX_RETRY_S = 2, 300
 # A batch must be missing this often before that is believed, since a provider's lists can lag.
 LOOKS = 3
+# The same for a batch that is known to have been created: about two minutes.
+LOST_POLLS = 7
 # About an hour of steps without progress.
 MAX_STALLS = 60
 # Few enough that the estimate is seldom too low.
@@ -13,6 +15,8 @@ _BYTES_PER_TOKEN = 3
 _MAX_PARTS = 1024
 # If every line is to blame, this makes 64 batches.
 _MAX_BISECTIONS = 6
+# About a minute, since a key may be in the middle of its rotation, or be one bad key of a pool.
+_KEY_STATUSES, _MAX_KEY_FAILURES = (401, 402, 403), 5
 _HALVED_AT = (2, 4, 6, 8, 10)
 
 
@@ -25,8 +29,12 @@ def stall_s(stalls: int) -> float:
     return min(2.0 ** min(stalls - 1, 16), _MAX_POLL_S)
 
 
-def may_bisect(failures: int) -> bool:
-    return failures < _MAX_BISECTIONS
+def may_bisect(bisections: int) -> bool:
+    return bisections < _MAX_BISECTIONS
+
+
+def may_try_key_again(status: int, failures: int) -> bool:
+    return status in _KEY_STATUSES and failures < _MAX_KEY_FAILURES
 
 
 def retry(failures: int) -> Retry:

@@ -115,6 +115,8 @@ class Step:
             await self._after_full_queue(error)
         elif isinstance(error, Refused) and error.status == 413 and await self._has_several():
             await self._submit_again(Retry(0, parts=2), _cause(error))
+        elif isinstance(error, Refused) and policy.may_try_key_again(error.status, batch.failures):
+            await self._submit_again(retry, _cause(error))
         elif isinstance(error, Refused) and error.is_final:
             await self._use_queue(_cause(error))
         elif batch.stage == Stage.CREATING and _may_have_worked(error):
@@ -147,14 +149,14 @@ class Step:
             return
         if batch.remote_id:
             await self._created()
-        elif batch.stalls < policy.LOOKS:
-            await self._stall("it is not in the provider's list", may_give_up=False)
+        elif batch.misses < policy.LOOKS:
+            await self._miss("it is not in the provider's list")
         else:
             await self._submit_again(policy.retry(batch.failures), "it was never created")
 
     async def _created(self) -> None:
         batch = self._batch
-        batch.stage, batch.stalls = Stage.RUNNING, 0
+        batch.stage, batch.stalls, batch.misses = Stage.RUNNING, 0, 0
         facts = {"upstream": batch.upstream, "id": batch.remote_id, "lines": batch.submitted_lines}
         log.info("provider_batch_created", **facts)
         await self._put_back(policy.poll_s(0))
@@ -171,9 +173,13 @@ class Step:
             await self._after_full_queue(full)
             return
         except Refused as refusal:
-            if refusal.status != 404 or batch.stalls < policy.LOOKS:
+            if refusal.status != 404:
                 raise
-            await self._use_queue("the provider has lost it")
+            if batch.misses < policy.LOST_POLLS:
+                await self._miss(_cause(refusal))
+            else:
+                await provider.cancel()
+                await self._use_queue("the provider has lost it")
             return
         await self._after_poll(progress)
 
@@ -182,14 +188,19 @@ class Step:
         if (
             progress.blames_a_line
             and batch.submitted_lines > 1
-            and policy.may_bisect(batch.failures)
+            and policy.may_bisect(batch.bisections)
         ):
             # Otherwise one tenant's request would cost all the others their discount.
-            await self._submit_again(Retry(0, parts=2), "a line failed validation")
+            await self._submit_again(Retry(0, 2, is_bisection=True), "a line failed validation")
         elif progress.has_ended:
-            await self._use_queue(progress.status)
+            unanswered, _ = await self._store.read(stored.held, batch.id)
+            is_short = unanswered > max(0, batch.submitted_lines - progress.succeeded)
+            if is_short and batch.misses < policy.LOOKS:
+                await self._miss("it counts more results than it has given")
+            else:
+                await self._use_queue(progress.status)
         elif self._is_needed:
-            batch.stalls = 0
+            batch.stalls = batch.misses = 0
             await self._put_back(policy.poll_s(self._now() - batch.submitted_at))
         else:
             if not progress.is_cancelling:
@@ -218,11 +229,16 @@ class Step:
             log.warning("provider_batch_stalled", **facts)
         await self._put_back(policy.stall_s(batch.stalls))
 
+    async def _miss(self, cause: str) -> None:
+        self._batch.misses += 1
+        await self._stall(cause, may_give_up=False)
+
     async def _submit_again(self, retry: Retry, cause: str) -> None:
         batch = self._batch
         batch.stage, batch.stalls = Stage.CLEANING, 0
         await self._store.write(stored.hand_to_new, self._worker.id, batch, retry)
-        log.info("provider_batch_retried", upstream=batch.upstream, cause=cause, **retry._asdict())
+        facts = {"cause": cause, "delay_s": retry.delay_s, "parts": retry.parts}
+        log.info("provider_batch_retried", upstream=batch.upstream, **facts)
         await self._put_back(0)
 
     async def _use_queue(self, cause: str) -> None:

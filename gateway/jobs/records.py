@@ -217,9 +217,13 @@ class ProviderBatch(Struct):
     model: str
     headers: str
     stage: str
-    # How many submissions have failed, and how many steps in a row have made no progress.
+    # How many earlier submissions of its lines were not taken, and how many had an invalid line.
     failures: int
+    bisections: int
+    # How many steps in a row have made no progress.
     stalls: int
+    # How often in a row the provider has said that it does not have the batch, or its results.
+    misses: int
     # The rest describe its latest submission. This names the endpoint whose key made it.
     account: str
     # Random. It is in the batch's metadata, its file's name and each line's custom_id.
@@ -241,6 +245,8 @@ class NewRequest(NamedTuple):
     fingerprint: str
     template: Template
     line: NewLine
+    # Each model's requests are a job, so that one whose upstream is down holds up no other's.
+    model: str = ""
     # When an earlier attempt to add it found an equal request on another replica.
     doubted_at: float | None = None
 

@@ -68,11 +68,11 @@ async def test_azure_is_spoken_to_in_its_own_way(start, upstream):
 
 
 @on(*DIALECTS)
-@pytest.mark.parametrize("fault", ["lost_reply", "lost_create", "busy"])
-async def test_a_create_that_fails_bills_once(start, upstream, settings, endpoint, fault):
+@pytest.mark.parametrize("fault", ["lost_reply", "lost_create", "busy", "bad_key", "lags"])
+async def test_a_passing_fault_bills_once(start, upstream, settings, endpoint, fault):
     upstream.faults, replica, texts = [fault], await start(**settings), inputs(4)
     assert not await replica.client().run(texts, endpoint)
-    assert sorted(upstream.batched) == sorted(upstream.half_price) == texts
+    assert sorted(upstream.batched) == sorted(upstream.half_price) == texts and not upstream.calls
     assert await cleaned_up(replica, upstream)
 
 
@@ -128,15 +128,16 @@ async def test_paid_results_are_kept_and_the_rest_sent_as_calls(
     assert (sorted(upstream.half_price), sorted(upstream.full_price)) == (texts[::2], texts[1::2])
 
 
-@pytest.mark.parametrize("fault", ["refused", "invalid"])
-async def test_a_batch_that_the_provider_will_not_take_uses_the_queue(start, upstream, fault):
-    upstream.faults, replica = [fault], await start(**OPENAI)
+@pytest.mark.parametrize("faults", [["refused"], ["invalid"], ["bad_key"] * 6], ids=min)
+async def test_a_batch_that_the_provider_will_not_take_uses_the_queue(start, upstream, faults):
+    upstream.faults, replica = list(faults), await start(**OPENAI)
     assert not await replica.client().run(["a", "b"])
     assert sorted(upstream.full_price) == ["a", "b"]
     assert await cleaned_up(replica, upstream)
 
 
 async def test_a_line_that_fails_validation_costs_no_other_its_discount(start, upstream):
+    upstream.faults = ["busy"] * 6
     assert not await (await start(**OPENAI)).client().run(["unreadable", *inputs(7)])
     assert (sorted(upstream.half_price), upstream.full_price) == (inputs(7), ["unreadable"])
 
@@ -213,6 +214,13 @@ async def test_a_batch_that_the_provider_has_lost_uses_the_queue(start, upstream
     upstream.on_create = lambda batch: upstream.batches.clear()
     assert not await (await start(**OPENAI)).client().run(["a"])
     assert upstream.full_price == ["a"]
+    assert sum(call.path.endswith("/cancel") for call in upstream.batch_calls) == 1
+
+
+async def test_one_404_among_failed_polls_does_not_abandon_a_batch(start, upstream):
+    upstream.poll_refusals = [503] * 8 + [404]
+    assert not await (await start(**OPENAI)).client().run(["a"])
+    assert (upstream.half_price, upstream.calls) == (["a"], [])
 
 
 async def test_the_providers_ids_for_the_gateways_work_get_404(start, upstream):

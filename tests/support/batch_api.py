@@ -7,10 +7,12 @@ set. Each new batch meets the fault that `next_fault` gives:
     lost_reply   it is created, and then the connection breaks
     lost_create  the connection breaks, and it is not created
     busy         429
+    bad_key      401
     refused      404, as from a server that has no such API
     queue_full   token_limit_exceeded: later on OpenAI, and at once on Azure
     expires      every other line is answered, and the rest expire
     loses        every other line is answered, one has status 0, and the rest are in no file
+    lags         its results are missing when it is first seen to have ended
     invalid      it fails validation
 """
 
@@ -48,6 +50,12 @@ class SimulatedBatch:
     shown: dict = field(default_factory=dict)
     results: bytes | None = None
     is_deleted: bool = False
+    succeeded: int = 0
+
+    def lags(self):
+        if does := self.fault == "lags" and self.status == "completed":
+            self.fault = None
+        return does
 
     @property
     def is_anthropic(self):
@@ -70,7 +78,8 @@ class SimulatedProvider(SimulatedUpstream):
         self.batches, self.files, self.batch_calls = [], {}, []
         # The inputs that it has billed, once for each time.
         self.half_price, self.full_price = [], []
-        self.faults = []
+        # The second has the statuses with which the next polls are refused.
+        self.faults, self.poll_refusals = [], []
         self.next_fault = lambda: self.faults.pop(0) if self.faults else None
         self.holds_batches = self.loses_upload_reply = False
         self.answered_when_cancelled = self.batch_s = 0
@@ -130,8 +139,10 @@ class SimulatedProvider(SimulatedUpstream):
             return web.json_response({"data": data, "has_more": len(rest) > len(data)})
         if not (batch := next((each for each in listed if each.id == name), None)):
             return refusal(404)
+        if self.poll_refusals and http.method == "GET":
+            return refusal(self.poll_refusals.pop(0))
         if action == "results":
-            return web.Response(body=batch.results)
+            return web.Response(body=b"" if batch.lags() else batch.results)
         if action == "cancel" and batch.status == "in_progress":
             batch.status = "cancelling"
         batch.is_deleted = http.method == "DELETE"
@@ -172,8 +183,8 @@ class SimulatedProvider(SimulatedUpstream):
         assert all(re.fullmatch(r"[\w-]{1,64}", custom_id) for custom_id in bodies)
         too_large = self.token_limit and len(json.dumps([*bodies.values()])) > 4 * self.token_limit
         fault = "queue_full" if too_large else self.next_fault()
-        if fault in ("busy", "refused"):
-            return refusal(429 if fault == "busy" else 404)
+        if status := {"busy": 429, "bad_key": 401, "refused": 404}.get(fault):
+            return refusal(status)
         if fault == "queue_full" and azure:
             return refusal(400, self._full_message(), "token_limit_exceeded")
         if fault in ("lost_reply", "lost_create"):
@@ -195,13 +206,17 @@ class SimulatedProvider(SimulatedUpstream):
         date = datetime.fromtimestamp(batch.created_at, UTC).isoformat()
         if batch.is_anthropic:
             status = "in_progress" if batch.status == "in_progress" else "ended"
-            counts = {"processing": len(batch.bodies)}
+            counts = {
+                "processing": len(batch.bodies) - batch.succeeded,
+                "succeeded": batch.succeeded,
+            }
             shown = {"processing_status": status, "request_counts": counts, "created_at": date}
             return {"id": batch.id, "results_url": "/elsewhere", **shown}
         shown = {"id": batch.id, "status": batch.status, "created_at": int(batch.created_at)}
         if azure:
             shown |= {"status": batch.status.title(), "created_at": date, "output_file_id": ""}
-        return batch.order | shown | batch.shown
+        shown["request_counts"] = {"completed": batch.succeeded}
+        return batch.order | shown | ({} if batch.lags() else batch.shown)
 
     def _end(self, batch):
         ids, is_cancelled = list(batch.bodies), batch.status == "cancelling"
@@ -221,6 +236,7 @@ class SimulatedProvider(SimulatedUpstream):
         rest = [custom_id for custom_id in ids if custom_id not in results]
         if batch.fault == "loses":
             results, rest = results | dict.fromkeys(rest[:1], (0, {})), []
+        batch.succeeded = sum(status == 200 for status, _ in results.values())
         has_expired = batch.fault == "expires"
         batch.status = "cancelled" if is_cancelled else "expired" if has_expired else "completed"
         (self._write_anthropic if batch.is_anthropic else self._write_openai)(batch, results, rest)

@@ -20,6 +20,7 @@ from gateway.jobs.providers.base import (
     Provider,
     Refused,
     Undecided,
+    counted,
     objects,
     remote_id,
     required_id,
@@ -134,7 +135,9 @@ class Anthropic(Provider):
     async def poll(self) -> Progress:
         shown = await self._call("GET", f"{_ROOT}/{self._batch.remote_id}")
         status = str(shown.get("processing_status")).lower()
-        return Progress(status[:32], status == "ended", status in ("canceling", "cancelling"))
+        has_ended, is_cancelling = status == "ended", status in ("canceling", "cancelling")
+        succeeded = counted(shown, "succeeded")
+        return Progress(status[:32], has_ended, is_cancelling, succeeded=succeeded)
 
     async def cancel(self) -> None:
         await self._try("POST", f"{_ROOT}/{self._batch.remote_id}/cancel")

@@ -67,6 +67,8 @@ class Progress(NamedTuple):
     result_files: Sequence[str] = ()
     # It failed as a whole, for the form of one line.
     blames_a_line: bool = False
+    # The lines that it says it has answered, and so billed.
+    succeeded: int = 0
 
 
 def remote_id(value: Any) -> str:
@@ -86,6 +88,12 @@ def seconds(value: Any) -> float | None:
         return float(value) if type(value) is not str else datetime.fromisoformat(value).timestamp()
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+def counted(batch: Json, name: str) -> int:
+    """One of a batch's `request_counts`, which may be null."""
+    counts = batch.get("request_counts")
+    return count if type(counts) is dict and type(count := counts.get(name)) is int else 0
 
 
 def objects(value: Any) -> list[Json]:

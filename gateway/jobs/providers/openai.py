@@ -17,6 +17,7 @@ from gateway.jobs.providers.base import (
     Provider,
     QueueFull,
     Refused,
+    counted,
     objects,
     remote_id,
     required_id,
@@ -134,6 +135,7 @@ class OpenAI(Provider):
             *(status[:32], status in _ENDED, status in ("cancelling", "canceling")),
             list(filter(None, files)),
             any(each.get("line") and each.get("code") in _LINE_FAULTS for each in errors),
+            counted(shown, "completed"),
         )
 
     async def cancel(self) -> None:

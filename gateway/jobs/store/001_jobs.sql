@@ -49,7 +49,7 @@ CREATE TABLE chunks (
 -- Lines that are sent with the same tenant, path and headers.
 CREATE TABLE jobs (
     id BIGINT PRIMARY KEY,
-    -- For deferred requests, a digest of the next four columns. NULL for a batch.
+    -- For deferred requests, a digest of the next four columns and their model. NULL for a batch.
     template_key TEXT UNIQUE,
     tenant TEXT NOT NULL,
     path TEXT NOT NULL,
@@ -174,7 +174,9 @@ CREATE TABLE provider_batches (
     bytes BIGINT NOT NULL DEFAULT 0,
     items BIGINT NOT NULL DEFAULT 0,
     failures INTEGER NOT NULL DEFAULT 0,
+    bisections INTEGER NOT NULL DEFAULT 0,
     stalls INTEGER NOT NULL DEFAULT 0,
+    misses INTEGER NOT NULL DEFAULT 0,
     -- Its latest submission.
     account TEXT NOT NULL DEFAULT '',
     token TEXT NOT NULL DEFAULT '',

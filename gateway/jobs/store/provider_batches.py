@@ -20,6 +20,7 @@ _REMOTE_ID_S = RETENTION_S + 7 * DAY_S
 class Retry(NamedTuple):
     delay_s: float
     parts: int = 1
+    is_bisection: bool = False
 
 
 class Due(NamedTuple):
@@ -89,12 +90,13 @@ def hand_to_new(tx: Transaction, worker_id: int, batch: ProviderBatch, retry: Re
     ids = tx.column(f"SELECT id FROM lines WHERE {_ITS_LINES} ORDER BY id", batch.id)
     size = max(1, -(-len(ids) // retry.parts))
     copied = "destination_key, upstream, api, endpoint, model, headers, job_id, tenant"
+    counts = batch.failures + (not retry.is_bisection), batch.bisections + retry.is_bisection
     for part in (ids[at : at + size] for at in range(0, len(ids), size)):
         new_id = tx.new_id()
         tx.run(
-            f"INSERT INTO provider_batches (id, stage, due_at, failures, lines, {copied}) "
-            f"SELECT ?, 'ready', ?, failures + 1, ?, {copied} FROM provider_batches WHERE id = ?",
-            *(new_id, tx.now + retry.delay_s, len(part), batch.id),
+            f"INSERT INTO provider_batches (id, stage, due_at, failures, bisections, lines, "
+            f"{copied}) SELECT ?, 'ready', ?, ?, ?, ?, {copied} FROM provider_batches WHERE id = ?",
+            *(new_id, tx.now + retry.delay_s, *counts, len(part), batch.id),
         )
         sql = f"UPDATE lines SET provider_batch_id = ? WHERE {_ITS_LINES} AND id BETWEEN ? AND ?"
         tx.run(sql, new_id, batch.id, part[0], part[-1])

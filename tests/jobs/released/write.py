@@ -3,6 +3,8 @@
     .venv/bin/python -m pytest -m "" tests/jobs/released/write.py
 
 A real gateway writes each one, and it is copied while that runs, as a crash would leave it.
+A store that exists is left alone. To write one again before its version is released, delete its
+folder first.
 """
 
 import asyncio
