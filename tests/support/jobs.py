@@ -33,7 +33,7 @@ def postgres():
 def location(request, tmp_path):
     """A value for JOB_STORE, of each kind in turn."""
     if request.param == "postgres":
-        return request.getfixturevalue("postgres").new_database()
+        return request.getfixturevalue("postgres").emptied_database()
     return str(tmp_path / "jobs.db")
 
 

@@ -30,6 +30,7 @@ class PostgresServer:
 
     def __init__(self, *, fsync=False):
         self.port, self._fsync, self._numbers = free_port(), fsync, itertools.count()
+        self._reused = None
 
     def __enter__(self):
         self._programs, self.folder = programs_folder(), Path(tempfile.mkdtemp(prefix="postgres-"))
@@ -72,6 +73,14 @@ class PostgresServer:
         name = f"jobs_{next(self._numbers)}"
         self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "batchgate", name)
         return f"postgresql://batchgate@127.0.0.1:{self.port}/{name}"
+
+    def emptied_database(self):
+        """The same one each time, since a hundred take minutes to delete. Returns its URL."""
+        self._reused = self._reused or self.new_database()
+        others = "FROM pg_stat_activity WHERE application_name = 'batchgate'"
+        sql = f"SELECT pg_terminate_backend(pid) {others}; DROP SCHEMA IF EXISTS batchgate CASCADE;"
+        self.restore(self._reused, sql.encode())
+        return self._reused
 
     def dump(self, url):
         return self._run("pg_dump", "--no-owner", url)
