@@ -176,6 +176,10 @@ def load_config(settings: Settings, environ: Mapping[str, str], text: str | None
         )
     if settings.job_store:
         _require_keys_for_jobs(config)
+    elif {settings.defer, *(each.defer for each in config.tenants.values())} & {"low", "all"}:
+        raise SettingError(
+            f"{PREFIX}DEFER, or a tenant's defer, is low or all, which needs {PREFIX}JOB_STORE"
+        )
     return replace(config, admin_token=settings.admin_token)
 
 

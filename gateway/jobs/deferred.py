@@ -11,6 +11,7 @@ from itertools import islice
 
 import orjson
 
+from gateway.apis.models import MAX_MODEL_CHARS, read_fields
 from gateway.errors import Code, GatewayError
 from gateway.jobs import placement
 from gateway.jobs.records import Answer, Job, NewLine, NewRequest, Owner, Template
@@ -119,7 +120,9 @@ class Deferred:
         asked = orjson.dumps((owner.digest, request.head.path, headers))
         hasher = hashlib.blake2b(asked, digest_size=20)
         hasher.update(request.body)
-        return NewRequest(caller, hasher.hexdigest(), template, line)
+        model = (read_fields(request.body, ("model",)) or {}).get("model")
+        name = ascii(model[:MAX_MODEL_CHARS]) if type(model) is str else ""
+        return NewRequest(caller, hasher.hexdigest(), template, line, name)
 
     async def _store(self, new: NewRequest) -> None:
         while True:

@@ -24,7 +24,7 @@ _PROMPT_FIELDS = ("system", "instructions", "messages", "contents", "input", "pr
 _PREFIX_BYTES = (256, 4096)
 _RANK_BITS = 20
 _MAX_RANKED = 2**14
-_NOT_JSON = "This line is not valid JSON. The file must be UTF-8, with one JSON object a line."
+_FORMAT = "The file must be UTF-8, with one JSON object a line."
 
 
 class BadFile(Exception):
@@ -104,13 +104,17 @@ class InputFile:
     def _bad(self, code: str, message: str, param: str | None = None) -> BadFile:
         return BadFile(code, message, self._number, param)
 
+    def _unreadable(self, error: Exception) -> BadFile:
+        """The parser's message gives the cause and usually its offset, and quotes no text."""
+        return self._bad("invalid_json_line", f"This line cannot be read: {error}. {_FORMAT}")
+
     def _read(self, text: bytes) -> NewLine:
         try:
             if not text.isascii():
                 text.decode()
             row = _decode_row(text)
-        except (ValueError, RecursionError):
-            raise self._bad("invalid_json_line", _NOT_JSON) from None
+        except (ValueError, RecursionError) as error:
+            raise self._unreadable(error) from None
         custom_id = self._new_custom_id(row.custom_id)
         if row.method and _text(row.method).upper() != "POST":
             raise self._bad("invalid_request", "This line's method must be POST.", "method")
@@ -125,8 +129,8 @@ class InputFile:
             return NewLine(body, custom_id)
         try:
             fields = raw_json.OBJECT.decode(body)
-        except (ValueError, RecursionError):
-            raise self._bad("invalid_json_line", _NOT_JSON) from None
+        except (ValueError, RecursionError) as error:
+            raise self._unreadable(error) from None
         body = without_streaming(self._api, fields) or body
         return NewLine(body, custom_id, self._order.key(fields))
 

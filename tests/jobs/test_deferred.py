@@ -12,7 +12,7 @@ from gateway.jobs.store.overview import overview
 from gateway.server.jobs import deferral
 from tests.support.jobs import ANTHROPIC, AZURE, CHAT, HELD_KEY, OPENAI, file_of, line, user
 from tests.support.replica import chat_all, embed_all, inputs
-from tests.support.upstream import always, text_for
+from tests.support.upstream import always, refusal, text_for
 from tests.support.waiting import spawn, until
 
 pytestmark = pytest.mark.usefixtures("quick_polls")
@@ -81,6 +81,18 @@ async def test_without_a_batch_api_they_merge_in_the_queue_at_low_priority(start
     upstream.behave = always(401)
     refused = await replica.chat("a", mode="deferred")
     assert refused.status == 401 and b"BATCHGATE_UPSTREAM_API_KEY" in refused.raw
+
+
+async def test_a_model_that_is_away_holds_up_no_other(start, upstream):
+    async def behave(call):
+        return refusal(503) if call.body["model"] == "away" else None
+
+    upstream.behave, replica = behave, await start()
+    calls = defer(replica, inputs(70), fields={"model": "away"})
+    await stored(replica, 70)
+    async with asyncio.timeout(20):
+        await asyncio.gather(*defer(replica, ["a"]))
+    await hang_up(replica, calls)
 
 
 async def test_a_forbidden_model_is_refused_at_once(start, upstream):
@@ -158,8 +170,8 @@ async def test_a_drain_sends_callers_away_and_their_retry_collects_elsewhere(sta
     [call] = spawn(first.chat("a", mode="deferred"))
     await until(lambda: upstream.batches)
     await first.gateway.drain()
-    for refusal in (await call, await first.chat("b", mode="deferred")):
-        assert (refusal.error, refusal.headers["Retry-After"]) == ((503, "draining"), "1")
+    for reply in (await call, await first.chat("b", mode="deferred")):
+        assert (reply.error, reply.headers["Retry-After"]) == ((503, "draining"), "1")
     await first.gateway.stop()
     upstream.holds_batches = False
     await asyncio.gather(*defer(await start(**OPENAI, fleet_secret="rotated"), ["a"]))
@@ -186,7 +198,8 @@ async def test_the_store_holds_no_credential(start, upstream, tmp_path):
     upstream.holds_batches, path = True, str(tmp_path / "own.db")
     replica = await start(job_store=path, fleet_secret="hunter2", **OPENAI)
     names = ("X-Api-Key", "Cookie", "X-Gateway-Token", "Ocp-Apim-Subscription-Key", "X-Password")
-    headers = dict.fromkeys(names, "hunter2") | {"X-Flavour": "vanilla"}
+    headers = dict.fromkeys((*names, "X-Amzn-Oidc-Data"), "hunter2") | {"X-Flavour": "vanilla"}
+    headers |= {"X-User": "Bearer hunter2", "X-Claims": "eyJ.hunter2"}
     await replica.client("hunter2", default_headers=headers).submit(file_of(["a"]))
     asked = f"{CHAT}?key=hunter2&sig=hunter2&my_token=hunter2&colour=green"
     calls = spawn(replica.send(asked, line("b")["body"], headers=headers, mode="deferred"))

@@ -39,7 +39,10 @@ async def test_a_newer_store_stops_the_start(launch, tmp_path):
 
 
 async def test_without_a_store_nothing_is_served_or_deferred(launch, upstream):
-    replica = await launch(defer="all")
+    for config, settings in ((None, {"defer": "all"}), ('[tenants.a]\ndefer = "low"', {})):
+        with pytest.raises(SettingError, match="needs BATCHGATE_JOB_STORE"):
+            await launch(config, **settings)
+    replica = await launch()
     assert (await replica.chat("a", mode="deferred")).error == (400, "invalid_header")
     assert (await replica.chat("a")).mode == (await replica.send("/v1/files", method="GET")).mode
     assert len(upstream.batch_calls) == 1

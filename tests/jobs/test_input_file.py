@@ -38,11 +38,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(texts, separator, start
 @pytest.mark.parametrize(
     ("bad", "code", "words"),
     [
-        (b'{"custom_id": "cut', "invalid_json_line", "valid JSON"),
+        (b'{"custom_id": "cut', "invalid_json_line", "truncated"),
         (b"[1]", "invalid_json_line", "one JSON object"),
         (file_of(["b"]).replace(b'"m"', b'"caf\xe9"'), "invalid_json_line", "UTF-8"),
         (file_of(["b"]).decode().encode("utf-16"), "invalid_json_line", "UTF-8"),
-        (file_of(["b"], temperature=float("nan")), "invalid_json_line", "valid JSON"),
+        (file_of(["b"], temperature=float("nan")), "invalid_json_line", "(byte "),
+        (file_of(["half an emoji \ud83d" + "!" * 9]), "invalid_json_line", "(byte "),
         (file_of(["a"]).replace(b'"a"', b'"\\u0061"'), "duplicate_custom_id", "earlier line"),
         (b'{"body": {}}', "invalid_request", "custom_id"),
         (b'{"custom_id": 7, "body": {}}', "invalid_request", "a string"),

@@ -161,7 +161,8 @@ def end_if_done(tx: Transaction, job_id: int) -> None:
     tenant, public_id, ending, output_id, error_id, ttl_s, held_bytes, started_at = row
     output_file = _publish_unless_empty(tx, output_id, f"{public_id}_output.jsonl", ttl_s)
     error_file = _publish_unless_empty(tx, error_id, f"{public_id}_error.jsonl", ttl_s)
-    tx.run("UPDATE jobs SET status = ? WHERE id = ?", ending or Status.COMPLETED.value, job_id)
+    sql = "UPDATE jobs SET status = ?, headers = '[]' WHERE id = ?"
+    tx.run(sql, ending or Status.COMPLETED.value, job_id)
     if not ending:
         tx.run("UPDATE batches SET errors = '[]' WHERE job_id = ?", job_id)
     if started_at is None:

@@ -52,6 +52,8 @@ def _arrive(tx: Transaction, worker_id: int, timing: Timing, new: NewRequest) ->
     equal = "FROM requests LEFT JOIN workers ON workers.id = worker_id WHERE fingerprint = ?"
     abandoned = tx.row(
         f"SELECT line_id {equal} AND workers.id IS NULL AND COALESCE(expires_at, ?) >= ? "
+        # An error cost nothing, and its cause may have been put right since.
+        "AND COALESCE((SELECT status FROM answers WHERE line_id = requests.line_id), 0) < 400 "
         "ORDER BY expires_at IS NULL, line_id LIMIT 1",
         *(new.fingerprint, tx.now, tx.now),
     )
@@ -71,7 +73,7 @@ def _arrive(tx: Transaction, worker_id: int, timing: Timing, new: NewRequest) ->
         return full
     tx.insert(
         "requests",
-        line_id=lines.add(tx, _job_for(tx, new.template), [new.line], timing.wait_s),
+        line_id=lines.add(tx, _job_for(tx, new.template, new.model), [new.line], timing.wait_s),
         fingerprint=new.fingerprint,
         tenant=tenant,
         caller=new.caller,
@@ -84,8 +86,8 @@ def _arrive(tx: Transaction, worker_id: int, timing: Timing, new: NewRequest) ->
     return None
 
 
-def _job_for(tx: Transaction, template: Template) -> int:
-    key, status = key_of(template), Status.IN_PROGRESS.value
+def _job_for(tx: Transaction, template: Template, model: str) -> int:
+    key, status = key_of((*template, model)), Status.IN_PROGRESS.value
     if job_id := tx.number("SELECT MAX(id) FROM jobs WHERE template_key = ?", key):
         return job_id
     job_id = tx.new_id()

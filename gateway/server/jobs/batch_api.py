@@ -122,9 +122,13 @@ def _path_of(worker: Worker, endpoint: Any, prefix: str) -> str:
     if type(endpoint) is str and _PATH.fullmatch(endpoint) and not _STORAGE.search(endpoint):
         is_azure = prefix.startswith("/openai") and not endpoint.startswith("/openai")
         path = "/openai/v1" + endpoint.removeprefix("/v1") if is_azure else endpoint
+        if path == "/chat/completions":
+            # Azure's examples write it so, whatever the client's base URL.
+            path = prefix + path
         route = find_route("POST", path)
         is_open = route.open_to_tenants or is_allowed_path(path, worker.settings.allow_paths or ())
-        if is_open and route.api.runs_model and not always_streams(route.api):
+        is_json = not (always_streams(route.api) or route.api.path == "/audio/speech")
+        if is_open and route.api.runs_model and is_json:
             return path
     raise invalid(
         "endpoint must be an inference route that answers with JSON, such as /v1/chat/completions. "

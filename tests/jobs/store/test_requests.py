@@ -22,11 +22,11 @@ async def apply(store, *events, worker_id=1):
     return await store.write(requests.apply, worker_id, TIMING, events)
 
 
-async def answer_all(store):
+async def answer_all(store, status=200):
     """Returns how many lines there were."""
     [job] = await store.read(lines.jobs_to_run)
     claimed = await store.write(lines.claim, 1, job.id, 100, 10**6, 10**6)
-    await store.write(outcomes.finish, echoed(claimed))
+    await store.write(outcomes.finish, echoed(claimed, status))
     return len(claimed)
 
 
@@ -45,6 +45,14 @@ async def test_abandoned_work_is_taken_once_and_only_by_an_equal_request(store):
     assert await answer_all(store) == 2
     await apply(store, Departure("b", False), asking("c"), asking("d"))
     assert set(await store.read(requests.answered_callers, 1)) == {"other", "c"}
+    assert await answer_all(store) == 1
+
+
+async def test_an_undelivered_error_is_not_handed_to_a_rerun(store):
+    await apply(store, asking("a"), Departure("a", False))
+    await answer_all(store, 404)
+    await apply(store, asking("b"))
+    assert await store.read(requests.answer_for, "b") is None
     assert await answer_all(store) == 1
 
 

@@ -102,7 +102,7 @@ async def test_a_bad_order_names_its_field(start):
     client = replica.client()
     good = {"input_file_id": (await client.upload(b"{}")).id, "endpoint": CHAT}
     routes = ("/v1/fine_tuning/jobs", "/v1/models", "/v1/threads/x/embeddings", f"{CHAT}?a=1", None)
-    routes += ("/v1/batches", "/v1/batches/batch_theirs/cancel")
+    routes += ("/v1/batches", "/v1/batches/batch_theirs/cancel", "/v1/audio/speech")
     for name, values in {
         "endpoint": (*routes, "/v1/files/../embeddings", "/v1beta/models/g:streamGenerateContent"),
         "completion_window": ("1h", "8d", 24),
@@ -189,6 +189,9 @@ async def test_azures_client_and_curl_work_too(start, upstream):
     azure = replica.client(base_url=replica.url + "/openai", default_query={"api-version": "1"})
     assert not await azure.results(await azure.submit(file_of(["a"]), "/chat/completions"), ["a"])
     assert upstream.calls[0].http.raw_path == "/openai/v1/chat/completions"
+    client = replica.client()
+    await client.ended(await client.submit(file_of(["a"]), "/chat/completions"))
+    assert upstream.calls[1].http.raw_path == CHAT
     order = {"input_file_id": (await azure.upload(file_of(["b"]))).id, "endpoint": CHAT}
     curl = {"Content-Type": "application/x-www-form-urlencoded"}
     assert (await replica.send("/v1/batches", order, headers=curl)).json["object"] == "batch"
