@@ -25,6 +25,7 @@ from tests.support.waiting import until
 PICTURE = Path(__file__).resolve().parents[2] / "docs" / "status-page.png"
 # Any longer, and the charts would widen to two minutes.
 SECONDS = 60
+CONFIG = "[tenants.search]\nlatency_ms = 1000\n[tenants.backfill]\ntpm = 2000000"
 PROMPT = "Label the support ticket as billing, bug, outage or other. Answer with the label. " * 12
 
 
@@ -95,12 +96,15 @@ async def photograph(replica, tab, folder):
 async def main(scratch, folder):
     redis = RedisServer(scratch)
     async with (
-        SimulatedUpstream() as upstream,
+        SimulatedUpstream() as one,
+        SimulatedUpstream() as other,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
         open_tab(http, scratch / "profile") as tab,
     ):
-        upstream.behave = answer
-        settings = {"upstream_url": upstream.url, "redis_url": redis.url, "max_in_flight": 2}
+        one.behave = other.behave = answer
+        (config := scratch / "config.toml").write_text(CONFIG)
+        settings = {"upstream_url": f"{one.url},{other.url}", "endpoint_max_in_flight": 1}
+        settings |= {"redis_url": redis.url, "config": config}
         settings |= {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0"}
         replica = Replica(http, settings, {})
         try:

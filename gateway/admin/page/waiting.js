@@ -18,8 +18,8 @@ function trouble(tenant) {
   const { failures, missed } = tenant.recent;
   return [
     isHeld(tenant) && h("p", "warn", `Has waited ${delay(tenant.oldest_wait_ms)} for ${tenant.waiting_for.join(" or ")}`),
-    failures.map((each) => h("p", "bad", `${each.what} (${each.status}): ${amount(each.requests)}`)),
-    missed > 0 && h("p", "warn", `Missed its latency target: ${amount(missed)}`),
+    failures.map((each) => h("p", "bad", `${amount(each.requests)} failed. ${each.what} (${each.status})`)),
+    missed > 0 && h("p", "warn", `${amount(missed)} missed the latency target`),
   ];
 }
 
@@ -93,8 +93,8 @@ function depth({ history }, view) {
   ];
 }
 
-const ratesOf = ({ rpm, tpm }, unit = "calls") => [
-  rpm && `${amount(rpm)} ${unit} a minute`, tpm && `${amount(tpm)} tokens a minute`].filter(Boolean);
+const ratesOf = ({ rpm, tpm }, unit = "call") => [
+  rpm && `${counted(rpm, unit)} a minute`, tpm && `${amount(tpm)} tokens a minute`].filter(Boolean);
 
 function limitsOf({ name: upstream, limits: own, learned, in_flight: inFlight }) {
   const configured = [
@@ -117,7 +117,7 @@ function limits({ upstreams, tenants: all }) {
   return [
     heading("Limits and pauses", "in force now"), upstreams.map(limitsOf),
     shown.map(({ name: tenant, quotas }) => item(`tenant ${tenant}`, h("b", "", name(tenant)), "tenant", h("p", "",
-      [...ratesOf(quotas, "requests"), quotas.max_in_flight && `${counted(quotas.max_in_flight, "call")} at once`]
+      [...ratesOf(quotas, "request"), quotas.max_in_flight && `${counted(quotas.max_in_flight, "call")} at once`]
         .filter(Boolean).join(" · ")))),
     more,
   ];

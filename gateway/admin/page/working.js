@@ -22,18 +22,22 @@ const ENDPOINT_STATES = {
 const STATUS_PAINTS = { 401: "purple", 429: "yellow", 499: "grey", 502: "red", 503: "orange", 504: "pink" };
 const MAX_ENDPOINTS = 5, MAX_STATUSES = 5;
 
-function health({ health: { state, problems }, recent }) {
+function health({ health: { state, problems }, recent, tenants }) {
   const [tone, verdict] = VERDICTS[state], failed = sum(recent.failures.map((each) => each.requests));
-  const summary = recent.requests
-    ? `In the last minute: ${counted(recent.requests, "request")}, of which ${failed ? amount(failed) : "none"} failed.`
-    : "No request has ended in the last minute.";
+  const waiting = sum(tenants.flatMap((each) => Object.values(each.queued)));
+  const summary = [
+    recent.requests
+      ? `In the last minute: ${counted(recent.requests, "request")}, of which ${failed ? amount(failed) : "none"} failed.`
+      : "No request has ended in the last minute.",
+    waiting > 0 && ` Waiting now: ${amount(waiting)}.`,
+  ];
   return [
     h("div", "head", h("span", `verdict dot ${tone}`, verdict), h("span", "quiet", summary)),
-    problems.map(({ level, what, advice: text, since_s: sinceS }) => item(
+    problems.map(({ level, what, advice: text, since_s: sinceS }, at) => item(
       what.replace(/[\d,]+ /g, ""),
       h("b", VERDICTS[level]?.[0] ?? "", what),
       sinceS != null && (level === "note" ? ago(sinceS) : `for ${period(sinceS)}`),
-      advice(text))),
+      problems.findIndex((each) => each.advice === text) === at && advice(text))),
   ];
 }
 
