@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from tests.support.certificates import Certificates
 from tests.support.replica import embed_all, inputs, when_full
 from tests.support.upstream import refusal
 from tests.support.waiting import spawn, until
@@ -58,6 +59,12 @@ async def test_before_any_traffic_it_gives_a_command_that_works(launch, upstream
     await tab.shows("#health", "51 requests, of which none failed")
     assert await tab.text("#welcome") == ""
     await assert_sound(tab, replica)
+
+
+async def test_with_tls_the_base_url_is_https(launch, tab, tmp_path):
+    replica = await launch(**Certificates(tmp_path).settings)
+    await tab.visit(replica.admin)
+    await tab.shows("#base", replica.url.replace("http:", "https:"))
 
 
 async def test_figures_and_charts_follow_the_traffic(launch, tab):
