@@ -16,7 +16,7 @@ from loadtest import real_model
 from loadtest.bench.row import Panel, Result, RunLength, at_most
 from loadtest.client import Client
 from loadtest.command import Figure
-from loadtest.job_rig import ENDED, STORES, check_results, input_line, job_store, sdk
+from loadtest.job_rig import ENDED, check_results, input_line, job_store, sdk
 from loadtest.load import RunError, Tally, ask
 from loadtest.processes import Gateway
 from loadtest.questions import EMBEDDINGS_PATH, MODEL, Workload
@@ -115,17 +115,26 @@ async def _file_cost(rig: Rig, folder: Path, store_kind: str, way: str, lines: i
     return _Cost(1e6 * cpu_s / lines, 1e6 * elapsed_s / lines, peak_mb, output.stat().st_size / 1e6)
 
 
-async def large_file(rig: Rig, length: RunLength) -> Result:
-    """A 200 MB file of 50,000 lines, uploaded, run and downloaded: simulated upstreams"""
+async def file_on_sqlite(rig: Rig, length: RunLength) -> Result:
+    """A 200 MB file of 50,000 lines, uploaded, run and downloaded: SQLite, simulated upstreams"""
+    return await _large_file(rig, length, "sqlite")
+
+
+async def file_on_postgres(rig: Rig, length: RunLength) -> Result:
+    """A 200 MB file of 50,000 lines, uploaded, run and downloaded: PostgreSQL, simulated"""
+    return await _large_file(rig, length, "postgres")
+
+
+async def _large_file(rig: Rig, length: RunLength, store: str) -> Result:
     figures, lines = [], FILE_LINES // (5 if length.quick else 1)
-    for store, way in itertools.product(STORES, ("queue", "provider")):
+    for way in ("queue", "provider"):
         with TemporaryDirectory(dir=rig.folder) as folder:
             # The short run comes before and after the long one, in case the machine's speed drifts.
             before, large, after = [
                 await _file_cost(rig, Path(folder), store, way, count)
                 for count in (lines // 10, lines, lines // 10)
             ]
-        name, small_us = f"{store}, through the {way}", (before.cpu_us + after.cpu_us) / 2
+        name, small_us = f"through the {way}", (before.cpu_us + after.cpu_us) / 2
         detail = f"times that with {lines // 10:,} ({large.cpu_us:.0f} and {small_us:.0f} µs)"
         small_elapsed_us = (before.elapsed_us + after.elapsed_us) / 2
         figures += [
