@@ -22,6 +22,7 @@ from gateway.jobs.worker import POLL_S, STORE_ERRORS, Duty, Worker
 from gateway.pipeline.budget import NO_ROOM, RESPONSE, Ceiling, Claim
 from gateway.pipeline.request import Request
 from gateway.pipeline.response import Mode, Reason, Response
+from gateway.pipeline.streams import CHUNK_BYTES
 from gateway.upstream.client import descriptor_limit
 
 # What a waiting caller's connection and task take. They count apart from their tenant's live ones.
@@ -51,11 +52,30 @@ class _Waiter:
             self.interruption.reschedule(0)
 
 
+class _Delivery:
+    """A long answer, in chunks. Until the last has been taken, a retry may collect it."""
+
+    def __init__(self, body: bytes, on_end: Callable[[bool], None]) -> None:
+        self._rest = memoryview(body)
+        self._on_end: Callable[[bool], None] | None = on_end
+
+    async def read(self) -> bytes:
+        chunk, self._rest = self._rest[:CHUNK_BYTES], self._rest[CHUNK_BYTES:]
+        return bytes(chunk)
+
+    def close(self) -> None:
+        on_end, self._on_end = self._on_end, None
+        if on_end:
+            on_end(not self._rest)
+
+
 class Deferred:
     def __init__(self, worker: Worker) -> None:
         settings, self._worker = worker.settings, worker
         self._timing = Timing(settings.defer_wait_s, settings.defer_deadline_s)
         self._waiters: dict[str, _Waiter] = {}
+        # The callers whose answers are being written.
+        self._delivering: set[str] = set()
         self._events: deque[tuple[NewRequest | Departure, asyncio.Future[Arrival] | None]] = deque()
         self._reconcile_at_s = 0.0
         self._writer, self._watcher = Duty(self._write), Duty(self._watch)
@@ -85,7 +105,13 @@ class Deferred:
         max_callers = descriptor_limit() // _DESCRIPTORS_PER_WAITER
         if self.callers >= max_callers or not memory.take(_WAITER_BYTES, _WAITERS):
             raise GatewayError(Code.queue_full, _TOO_MANY)
-        caller, answer = secrets.token_hex(16), None
+        caller = secrets.token_hex(16)
+
+        def depart(is_answered: bool) -> None:
+            self._delivering.discard(caller)
+            memory.release()
+            self._post(Departure(caller, is_answered))
+
         waiter = self._waiters[caller] = _Waiter(asyncio.timeout(None))
         try:
             async with waiter.interruption:
@@ -94,17 +120,24 @@ class Deferred:
                 on_stored()
                 self._watcher.wake()
                 answer = await self._collect(caller, await waiter.answered, memory)
-        except TimeoutError:
-            raise GatewayError(waiter.code) from None
+        except BaseException as error:
+            depart(False)
+            if isinstance(error, TimeoutError):
+                raise GatewayError(waiter.code) from None
+            raise
         finally:
             del self._waiters[caller]
-            memory.release()
-            self._post(Departure(caller, is_answered=answer is not None))
         headers = [("Content-Type", answer.content_type)]
         if answer.request_id:
             headers += [(name, answer.request_id) for name in ("X-Request-Id", "Request-Id")]
         response = Response(answer.status, headers, answer.body, mode=Mode.DEFERRED)
         response.reason, response.call_ms = Reason.DEFERRED, 1000 * (time.monotonic() - began_s)
+        if len(answer.body) > CHUNK_BYTES:
+            self._delivering.add(caller)
+            headers.append(("Content-Length", str(len(answer.body))))
+            response.body, response.stream = b"", _Delivery(answer.body, depart)
+        else:
+            depart(True)
         return response
 
     async def _new_request(
@@ -197,5 +230,5 @@ class Deferred:
         stored = await self._worker.store.read(requests.callers, self._worker.id)
         for caller in (expected - stored) & self._waiters.keys():
             self._waiters[caller].interrupt(Code.store_unavailable)
-        for caller in stored - self._waiters.keys():
+        for caller in stored - self._waiters.keys() - self._delivering:
             self._post(Departure(caller, is_answered=False))

@@ -6,11 +6,22 @@ from pathlib import Path
 
 import anthropic
 import pytest
+from aiohttp import web
 
 from gateway.jobs.store import requests
 from gateway.jobs.store.overview import overview
 from gateway.server.jobs import deferral
-from tests.support.jobs import ANTHROPIC, AZURE, CHAT, HELD_KEY, OPENAI, file_of, line, user
+from tests.support.jobs import (
+    ANTHROPIC,
+    AZURE,
+    CHAT,
+    HELD_KEY,
+    OPENAI,
+    file_of,
+    is_answer_to,
+    line,
+    user,
+)
 from tests.support.replica import chat_all, embed_all, inputs
 from tests.support.upstream import always, refusal, text_for
 from tests.support.waiting import spawn, until
@@ -145,6 +156,25 @@ async def test_a_rerun_takes_abandoned_work_once_and_nobody_else_does(start, ups
     for billed in (6, 7):
         await asyncio.gather(*defer(replica, ["result"]))
         assert len(upstream.half_price) == billed
+
+
+async def test_a_long_answer_that_is_broken_off_is_kept_for_the_retry(start, upstream):
+    async def behave(call):
+        return web.json_response(call.document() | {"padding": "x" * 24_000_000})
+
+    upstream.behave, replica = behave, await start()
+    body = json.dumps(line("a")["body"]).encode()
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
+    head += "Content-Type: application/json\r\nX-Batchgate-Mode: deferred\r\n"
+    for is_whole, calls in ((False, 1), (True, 1), (True, 2)):
+        reader, writer = await asyncio.open_connection(*replica.gateway.addresses[0])
+        writer.write(f"{head}Connection: close\r\n\r\n".encode() + body)
+        assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
+        if is_whole:
+            assert is_answer_to("a", json.loads(await reader.read()))
+        writer.transport.abort()
+        await until(lambda: not replica.gateway.pipeline.budget.used_bytes)
+        assert len(upstream.calls) == calls
 
 
 async def test_at_its_deadline_it_is_an_ordinary_call_and_its_batch_is_cancelled(start, upstream):
