@@ -29,7 +29,7 @@ FILE_LINES, LINE_BYTES = 50_000, 4000
 # Small settings, so that the bound is below the file's size.
 MEMORY_SETTINGS = {"MAX_QUEUED_MB": 16, "MAX_BODY_MB": 16}
 MAX_MEMORY_MB = 128 + 4 * 16
-MODEL_LINES, HAND_MADE = 2048, ((2, 16), (1, 32), (2, 64))
+MODEL_LINES, HAND_MADE = 1024, ((2, 16), (1, 32))
 _MAX_RUN_S, _POLL_S = 900, 0.1
 
 

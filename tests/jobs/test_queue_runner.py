@@ -246,10 +246,11 @@ async def test_results_that_overrun_the_store_pause_their_batch_and_no_other(sta
     [error] = (await until(errors)).data
     assert error.code == "store_full"
     assert not await replica.client("sk-b").run(["another tenant's"])
-    assert len(upstream.calls) < 450
+    # About 260 results fit, or 440 without the spare file, and up to 64 more are under way.
+    assert len(upstream.calls) < 380
     assert (await client.batches.retrieve(batch.id)).status == "in_progress"
     await client.files.delete(spare.id)
-    await until(lambda: len(upstream.calls) > 450)
+    await until(lambda: len(upstream.calls) > 380)
     await replica.gateway.stop()
     client = (await start(job_store_mb=4)).client()
     assert not await client.results(batch, texts) and not await errors()
