@@ -76,10 +76,10 @@ def _of_upstream(upstream: Json) -> Iterator[Problem]:
     for endpoint in upstream["endpoints"]:
         yield from _of_endpoint(endpoint, level)
     if any(each["paused_s"] for each in upstream["learned"]):
-        what = f"Calls to the upstream {upstream['name']} are paused after a 429"
+        what = f"Calls are paused after a 429 from the upstream “{upstream['name']}”"
         yield Problem("degraded", what, "Requests wait in the gateway until the pause is over.")
     if upstream["queue"] == "alone":
-        what = f"Redis is away, so this replica batches alone for {upstream['name']}"
+        what = f"Redis is away, so this replica batches alone for “{upstream['name']}”"
         advice = "Requests are still served, within this replica's share of each limit."
         yield Problem("degraded", what, advice)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.admin import failures
 from gateway.admin.state import GatewayState
-from gateway.admin.waiting import oldest_waits
+from gateway.admin.waiting import oldest_waits, unanswered
 from gateway.errors import Code
 from gateway.telemetry.activity import Activity
 from gateway.telemetry.metrics import PRIORITIES
@@ -25,6 +25,7 @@ def tenants(gateway: GatewayState, recent: Activity, now_ms: float) -> list[Json
         lambda: {
             "queued": dict.fromkeys(PRIORITIES, 0),
             **dict.fromkeys(_COUNTS, 0),
+            "unanswered": 0,
             "oldest_wait_ms": None,
             "waiting_for": [],
         }
@@ -41,6 +42,8 @@ def tenants(gateway: GatewayState, recent: Activity, now_ms: float) -> list[Json
     for (name, priority), count in history.waiting().items():
         rows[name]["queued"][priority] = count
     dispatchers = [planner.dispatcher for planner in gateway.pipeline.planners.values()]
+    for name, count in unanswered(dispatchers, metrics.tenant).items():
+        rows[name]["unanswered"] = count
     for name, wait in oldest_waits(dispatchers, metrics.tenant, now_ms).items():
         rows[name] |= {"oldest_wait_ms": round(wait.waited_ms), "waiting_for": wait.causes}
     entries = {shown(name): entry for name, entry in gateway.config.tenants.items()}

@@ -1,15 +1,18 @@
 """Who is waiting just now, for how long, and what holds them up.
 
-The queue keeps no reasons, and may be in Redis, so this is inferred from the limits in force.
+The queue keeps no reasons, and may be in Redis, so the reason is inferred from the limits in force.
 """
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gateway.pipeline.dispatcher import Dispatcher
 from gateway.pipeline.pace_log import PaceInForce
+from gateway.pipeline.request import Request
 from gateway.pipeline.waiters import BatchWaiter, RequestWaiter
 from gateway.telemetry.series import Label
+from gateway.upstream.endpoint import Endpoint
 
 # A wait that is this much longer than the one for a batch has some other cause.
 _SPARE_MS = 100
@@ -23,9 +26,31 @@ class Wait(NamedTuple):
     causes: list[str]
 
 
-def oldest_waits(dispatchers: Iterable[Dispatcher], label: Label, now_ms: float) -> dict[str, Wait]:
-    """By tenant, as it is labelled."""
+def _in_calls(dispatchers: Sequence[Dispatcher]) -> Iterator[tuple[str, Endpoint, float]]:
+    """For each of this replica's own requests in a call: its tenant, where to, and since when."""
+    for dispatcher in dispatchers:
+        for call, endpoint, began_ms in dispatcher.sender.unanswered.values():
+            for request in call.requests:
+                if isinstance(request, Request):
+                    yield request.head.tenant.name, endpoint, began_ms
+
+
+def unanswered(dispatchers: Sequence[Dispatcher], label: Label) -> Counter[str]:
+    """Requests that have been sent and have no reply yet, by tenant as it is labelled."""
+    return Counter(label.admit(name) for name, _, _ in _in_calls(dispatchers))
+
+
+def oldest_waits(dispatchers: Sequence[Dispatcher], label: Label, now_ms: float) -> dict[str, Wait]:
+    """By tenant, as it is labelled. A call counts as a wait only if its endpoint is silent."""
     waits: dict[str, Wait] = {}
+
+    def note(tenant: str, wait: Wait) -> None:
+        name = label.admit(tenant)
+        waits[name] = max(wait, waits.get(name, wait))
+
+    for name, endpoint, began_ms in _in_calls(dispatchers):
+        if endpoint.recent_calls.state(now_ms)[0] == "silent":
+            note(name, Wait(now_ms - began_ms, [f"a reply from {endpoint.label}"]))
     for dispatcher in dispatchers:
         oldest: dict[str, RequestWaiter] = {}
         for waiter in dispatcher.queued():
@@ -35,10 +60,8 @@ def oldest_waits(dispatchers: Iterable[Dispatcher], label: Label, now_ms: float)
                 oldest[tenant.name] = waiter
         paces = dispatcher.sender.paces.in_force(now_ms, dispatcher.sender.last_call_ms)
         for name, waiter in oldest.items():
-            waited_ms, name = now_ms - waiter.queued_ms, label.admit(name)
-            if name not in waits or waited_ms > waits[name].waited_ms:
-                pace = paces.get(waiter.group.rules.scope)
-                waits[name] = Wait(waited_ms, _causes(dispatcher, waiter, pace, waited_ms))
+            waited_ms, pace = now_ms - waiter.queued_ms, paces.get(waiter.group.rules.scope)
+            note(name, Wait(waited_ms, _causes(dispatcher, waiter, pace, waited_ms)))
     return waits
 
 

@@ -53,6 +53,8 @@ class Sender:
         self.pool = Pool(upstream, settings.upstream_timeout_s, self._follow_pool)
         self.retries, self.budget, self._tries_once = 0, RetryBudget(), True
         self.in_flight, self.paces = 0, PaceLog()
+        # The calls that have no reply yet, by id, each with its endpoint and its start.
+        self.unanswered: dict[int, tuple[Call, Endpoint, float]] = {}
         self.last_call_ms, self.last_success_ms = now_ms(), -math.inf
 
     def reconfigure(self, upstream: Upstream) -> None:
@@ -92,12 +94,14 @@ class Sender:
         self.in_flight += 1
         if runs_model := target.api.runs_model:
             endpoint.recent_calls.began(began_ms)
+            self.unanswered[id(start)] = call, endpoint, began_ms
         try:
             result = await send(endpoint, call, span.traceparent if span else "")
             return result
         finally:
             now = now_ms()
             if runs_model:
+                del self.unanswered[id(start)]
                 endpoint.recent_calls.ended(result.verdict, result.status, began_ms, now)
             if result.accepted and endpoint.health.is_faultless and runs_model:
                 # Nearly every call, so it does only what `_observe` would come to.

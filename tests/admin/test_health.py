@@ -41,8 +41,11 @@ async def test_it_is_idle_then_waiting_then_working(launch, upstream):
     [sent] = spawn(replica.embed("a"))
     await until(lambda: upstream.calls)
     assert (await health_of(replica))[0] == "waiting"
+    [tenant] = (await stats_of(replica))["tenants"]
+    assert (tenant["unanswered"], tenant["waiting_for"]) == (1, [])
     upstream.release()
     await sent
+    assert not replica.dispatcher.sender.unanswered
     assert (await health_of(replica))[0] == "working"
 
 

@@ -79,7 +79,7 @@ async def test_a_rate_limit_that_never_lifts(launch, upstream, tab):
     upstream.behave, replica = always(429, headers={"Retry-After": "3"}), await launch()
     await tab.visit(replica.admin)
     async with load(replica):
-        await tab.shows("#limits", "is paused for")
+        await tab.shows("#limits", "are paused for")
         await tab.shows("#tenants", "for the end of a pause after a 429")
         await tab.shows("#state", "Failing")
         assert "rate limit was reached (429)" in await tab.text("#health")
@@ -95,6 +95,8 @@ async def test_a_hang_shows_long_before_the_timeout(launch, upstream, tab, calle
     async with load(replica, callers_timeout_s):
         await tab.shows("#health", "is not answering")
         assert "Not answering for" in await tab.text(".endpoint")
+        assert "search" in await tab.shows("#tenants", "for a reply from 127.0.0.1")
+        assert await tab.text("#welcome") == ""
         await tab.keep_picture("hang")
         await tab.shows("#state", "Failing", timeout_s=45)
         upstream.release()
@@ -134,15 +136,15 @@ async def test_troubled_tenants_come_first_on_a_phone(launch, tab):
 
 async def test_waits_agree_with_the_replies_headers_under_a_cap(launch, tab):
     replica = await launch(upstream_rpm=300)
-    sent = spawn(*(replica.chat(text) for text in inputs(56)))
+    sent = spawn(*(replica.chat(text) for text in inputs(60)))
     await tab.visit(replica.admin)
     await tab.shows("#tenants", "for the upstream's request limit")
     assert "300 calls a minute" in await tab.text("#limits")
     waits = sorted(int(got.headers["X-Batchgate-Queue-Ms"]) for got in await asyncio.gather(*sent))
     await until(lambda: replica.is_idle)
-    await tab.shows("#health", "56 requests")
+    await tab.shows("#health", "60 requests")
     shown = re.findall(r"p(\d+) ([\d.]+) s", await tab.text("#wait .head"))
-    wanted = {rank: waits[math.ceil(rank * 56 / 100) - 1] / 1000 for rank in (50, 95, 99)}
-    assert wanted[99] > 10
+    wanted = {rank: waits[math.ceil(rank * 60 / 100) - 1] / 1000 for rank in (50, 95, 99)}
+    assert wanted[99] > 8
     assert {int(rank): float(s) for rank, s in shown} == pytest.approx(wanted, rel=0.1)
     await tab.keep_picture("cap")

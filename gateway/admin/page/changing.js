@@ -40,7 +40,7 @@ function controller({ upstreams, adaptive }) {
   const all = upstreams.flatMap(({ name: upstream, controllers }) => controllers.map(
     (each, at) => ({ ...each, upstream, key: `${upstream} ${at}` })));
   const [shown, more] = fold("controllers", all, 3);
-  const nothing = adaptive ? "It learns from calls that could be merged, and has had none yet."
+  const nothing = adaptive ? "It learns from calls that could be merged, and none has succeeded yet."
     : "It is off. A batch goes when it is full, or after BATCHGATE_MAX_WAIT_MS.";
   return [
     heading("What the controller has decided", "for each model and route"),

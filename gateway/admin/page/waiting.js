@@ -20,6 +20,7 @@ function trouble(tenant) {
     isHeld(tenant) && h("p", "warn", `Has waited ${delay(tenant.oldest_wait_ms)} for ${tenant.waiting_for.join(" or ")}`),
     failures.map((each) => h("p", "bad", `${amount(each.requests)} failed. ${each.what} (${each.status})`)),
     missed > 0 && h("p", "warn", `${amount(missed)} missed the latency target`),
+    troubleOf(tenant) === 1 && !missed && h("p", "quiet", "Had to wait earlier"),
   ];
 }
 
@@ -33,18 +34,18 @@ function tenants({ tenants: all }) {
   const sorted = all.toSorted((a, b) => troubleOf(b) - troubleOf(a) || (troubleOf(a) && a.name.localeCompare(b.name)));
   const troubled = all.filter(troubleOf).length;
   const [shown, more] = fold("tenants", sorted, Math.max(MIN_TENANTS, troubled));
-  const hasTrouble = all.some((each) => failedOf(each) || isHeld(each) || each.recent.missed);
   return [
     heading("Tenants", "in the last minute", all.length > 0 && (troubled
       ? `${troubled} of ${all.length} slowed or failing` : "none is slowed or failing")),
     all.length ? table(shown, (row) => row.name, [
       ["Name", (row) => name(row.name)],
-      ...(hasTrouble ? [["Trouble", trouble]] : []),
+      ...(troubled ? [["Trouble", trouble]] : []),
       ["Requests", (row) => amount(row.recent.requests), "number"],
-      ["Waiting now", (row) => listed(row.queued) || "0", "number"],
+      ["Queued", (row) => listed(row.queued) || "0", "number"],
+      ["In calls", (row) => amount(row.unanswered), "number"],
       ["Longest wait", (row) => delay(Math.max(row.recent.longest_wait_ms, row.oldest_wait_ms)), "number"],
-      ["Tokens so far", tokensOf, "number"],
-    ]) : note("No tenant has sent a request yet."),
+      ["All tokens", tokensOf, "number"],
+    ]) : note("No request has been seen yet."),
     more,
   ];
 }
@@ -104,8 +105,8 @@ function limitsOf({ name: upstream, limits: own, learned, in_flight: inFlight })
   return item(`upstream ${upstream}`, h("b", "", name(upstream)), "upstream",
     configured.length ? h("p", "", configured.join(" · ")) : note("No limit is configured."),
     learned.map((pace) => [
-      pace.paused_s > 0 && h("p", "warn", `One key and model is paused for ${period(pace.paused_s)} more, after a 429.`),
-      ratesOf(pace).length > 0 && h("p", "", `One key and model is held to ${ratesOf(pace).join(" and ")}`,
+      pace.paused_s > 0 && h("p", "warn", `Calls with one key and model are paused for ${period(pace.paused_s)} more, after a 429.`),
+      ratesOf(pace).length > 0 && h("p", "", `Calls with one key and model are held to ${ratesOf(pace).join(" and ")}`,
         h("span", "soft", pace.guessed ? " (guessed from 429s)" : " (from the upstream's headers)")),
     ]));
 }

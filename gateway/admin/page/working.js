@@ -29,7 +29,7 @@ function health({ health: { state, problems }, recent, tenants }) {
     recent.requests
       ? `In the last minute: ${counted(recent.requests, "request")}, of which ${failed ? amount(failed) : "none"} failed.`
       : "No request has ended in the last minute.",
-    waiting > 0 && ` Waiting now: ${amount(waiting)}.`,
+    waiting > 0 && ` Queued now: ${amount(waiting)}.`,
   ];
   return [
     h("div", "head", h("span", `verdict dot ${tone}`, verdict), h("span", "quiet", summary)),
@@ -41,8 +41,8 @@ function health({ health: { state, problems }, recent, tenants }) {
   ];
 }
 
-function welcome({ used, jobs, listen, tls }) {
-  if (used || jobs?.batches.length) return null;
+function welcome({ used, jobs, listen, tls, health: { state } }) {
+  if (used || jobs?.batches.length || state === "failing" || state === "degraded") return null;
   const base = `http${tls ? "s" : ""}://${listen.replace(/^(0\.0\.0\.0|\[::\])/, location.hostname)}/v1`;
   return [
     heading("No model has answered yet"),
