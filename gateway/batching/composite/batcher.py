@@ -31,6 +31,7 @@ class CompositeBatcher(Batcher, ReplyShape):
     # The field that holds the conversation, and the type of a part of a message that is text.
     turns_field: ClassVar[str] = "messages"
     text_part: ClassVar[str] = "text"
+    assistant_turn: ClassVar[Json] = {"role": "assistant"}
     limit_fields: ClassVar[tuple[str, ...]]
     streams: ClassVar[bool] = True
     # Fields that mean the same for many items as for one. Any other field keeps a request alone,
@@ -135,7 +136,8 @@ class CompositeBatcher(Batcher, ReplyShape):
         base_tokens = inputs[0].base_tokens + estimate_tokens(prompt.template_text(template))
 
         body, reasons = self.shared_body(inputs), self.reasons(shared)
-        body[self.turns_field] = [*body[self.turns_field], *prompt.turns(wanted, template, parts)]
+        added = prompt.turns(wanted, template, parts, self.assistant_turn)
+        body[self.turns_field] = [*body[self.turns_field], *added]
         for field in self.limit_fields:
             if (limit := body.get(field)) is not None:
                 body[field] = budget.call_limit(limit, sizes, base_tokens, profile, reasons=reasons)

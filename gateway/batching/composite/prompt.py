@@ -54,11 +54,13 @@ def _unused(name: str, text: str) -> str:
     return f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:16]}" if name in text else name
 
 
-def turns(answer_format: AnswerFormat, template: Template, parts: Sequence[str]) -> list[Json]:
-    """Those that follow the shared messages."""
+def turns(
+    answer_format: AnswerFormat, template: Template, parts: Sequence[str], assistant: Json
+) -> list[Json]:
+    """Those that follow the shared messages. `assistant` is such a turn without its content."""
     return [
         {"role": "user", "content": template_text(template) + instruction(answer_format)},
-        {"role": "assistant", "content": _ASSENT},
+        assistant | {"content": _ASSENT},
         {"role": "user", "content": as_json(dict(zip(ids_for(len(parts)), parts, strict=True)))},
     ]
 

@@ -26,6 +26,8 @@ class Responses(CompositeBatcher):
     name = "responses"
     turns_field = "input"
     text_part = "input_text"
+    # The type is optional, but llama.cpp refuses an assistant's message without it.
+    assistant_turn: ClassVar[Json] = {"type": "message", "role": "assistant"}
     limit_fields = ("max_output_tokens",)
     streams = False
     harmless = frozenset(

@@ -50,6 +50,7 @@ def test_the_call_keeps_the_instructions_and_earlier_turns_and_stores_nothing():
     body = json.loads(RESPONSES.batcher.merge(inputs, "tt", GENERIC).body)
     assert (body["instructions"], body["input"][0], body["store"]) == ("Label it.", first, False)
     assert whole_messages(body) == {"1": "a", "2": "b"}
+    assert [turn["type"] for turn in body["input"] if turn["role"] == "assistant"] == ["message"]
     assert (RESPONSES.schema(body)["required"], body["text"]["verbosity"]) == (["1", "2"], "low")
     assert body["max_output_tokens"] > 200
     assert "text" not in json.loads(RESPONSES.merge("ab", minimal=True).body)
