@@ -42,9 +42,14 @@ test-browser: .venv/installed
 .venv-fuzz/installed: EXTRA = fuzz
 .venv-clients/installed: EXTRA = clients
 
+# What is shown of pip's output, besides its errors. A pipe hides pip's status, so the file tells.
+STEPS = ^(Collecting [[:alnum:]._-]+|Installing collected packages|Successfully installed)
+
 %/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("batchgate needs Python 3.11 or later: run make PYTHON=python3.11")'
-	@echo "Setting up $* ..."
+	@echo "Setting up $*, once. This can take a few minutes ..."
 	@$(PYTHON) -m venv $*
-	@$*/bin/python -m pip install --quiet --editable '.[$(EXTRA)]'
-	@touch $@
+	@rm -f $@
+	@($*/bin/python -m pip install --editable '.[$(EXTRA)]' && touch $@) \
+		| tee $*/pip.log | grep --line-buffered -oE '$(STEPS)' || true
+	@test -f $@ || { echo "The installation failed. pip's output is in $*/pip.log."; exit 1; }
