@@ -7,10 +7,13 @@ COPY pyproject.toml README.md LICENSE ./
 COPY gateway ./gateway
 RUN python -m venv --without-pip /opt/batchgate
 # pip compiles the bytecode now, which a read-only root could not do later.
-RUN python -m pip --python /opt/batchgate/bin/python install --no-cache-dir .
+RUN python -m pip --python /opt/batchgate/bin/python install --no-cache-dir '.[postgres]'
+RUN mkdir jobs
 
 FROM ${BASE}
 COPY --from=build /opt/batchgate /opt/batchgate
+# A new volume that is mounted here takes this owner, so a SQLite job store can be made in it.
+COPY --from=build --chown=10001:10001 /build/jobs /var/lib/batchgate
 ENV PATH=/opt/batchgate/bin:$PATH
 ENV BATCHGATE_LISTEN=0.0.0.0:8790
 ENV BATCHGATE_ADMIN_LISTEN=0.0.0.0:8791

@@ -25,6 +25,8 @@ SECRET = {
     "fleet-secret": "example-secret",
     "upstream-api-key": "example-key",
     "search-key": "search-key",
+    "admin-token": "example-token",
+    "postgres-url": "postgresql://batchgate:example-password@postgres/batchgate",
 }
 
 # What Kubernetes injects for the Services batchgate, batchgate-redis and redis.

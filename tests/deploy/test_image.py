@@ -52,9 +52,11 @@ async def test_what_the_dockerfile_installs_serves_and_writes_nothing(tmp_path, 
         "HOME": str(tmp_path),
         "TMPDIR": str(tmp_path),
         "BATCHGATE_UPSTREAM_URL": upstream.url,
+        "BATCHGATE_ADMIN_TOKEN": "token",
         "BATCHGATE_LISTEN": f"127.0.0.1:{proxy}",
         "BATCHGATE_ADMIN_LISTEN": f"127.0.0.1:{admin}",
     }
+    run("python", "-c", "import psycopg", env=environ, cwd=tmp_path)
     health_check = json.loads(steps["HEALTHCHECK"].partition("CMD")[2])
     assert attempt(*health_check, env=environ).returncode == 1
     process = await asyncio.create_subprocess_exec(
@@ -67,7 +69,8 @@ async def test_what_the_dockerfile_installs_serves_and_writes_nothing(tmp_path, 
         async with http.post(f"http://127.0.0.1:{proxy}/v1/embeddings", json=body) as reply:
             assert (await reply.json())["data"][0]["embedding"] == vector_of("text")
         for path in ("/", "/stats", "/metrics"):
-            async with http.get(f"http://127.0.0.1:{admin}{path}") as reply:
+            url, headers = f"http://127.0.0.1:{admin}{path}", {"Authorization": "Bearer token"}
+            async with http.get(url, headers=headers) as reply:
                 assert reply.status == 200, path
     finally:
         process.terminate()

@@ -14,3 +14,16 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
+
+{{/* Empty for the namespace's default account. */}}
+{{- define "batchgate.serviceAccount" -}}
+{{- with .Values.serviceAccount }}{{ .name | default (ternary (include "batchgate.name" $) "" (not (not .create))) }}{{ end }}
+{{- end -}}
+
+{{- define "batchgate.hasSeveralReplicas" -}}
+{{- if or .Values.autoscaling.enabled (gt (int .Values.replicas) 1) }}true{{ end }}
+{{- end -}}
+
+{{- define "batchgate.speaksHttps" -}}
+{{- if or (.Values.tls).secretName .Values.env.BATCHGATE_TLS_CERT_FILE }}true{{ end }}
+{{- end -}}

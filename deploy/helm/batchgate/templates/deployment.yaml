@@ -1,14 +1,6 @@
-{{- $variables := concat (keys .Values.env) (keys .Values.secretEnv) }}
-{{- if not (has "BATCHGATE_UPSTREAM_URL" $variables) }}
-{{- fail "env.BATCHGATE_UPSTREAM_URL is not set: it must be the base URL of the LLM API" }}
-{{- end }}
-{{- if ne (len $variables) (len (uniq $variables)) }}
-{{- fail "a variable is in both env and secretEnv: set it in one" }}
-{{- end }}
-{{- if and .Values.config .Values.existingConfigMap }}
-{{- fail "config and existingConfigMap are both set: set one" }}
-{{- end }}
-{{- $hasConfig := or .Values.config .Values.existingConfigMap }}
+{{- include "batchgate.checks" . }}
+{{- $mounts := include "batchgate.mounts" . | fromYaml }}
+{{- $hasStoreVolume := hasKey $mounts "batchgate-jobs" }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -19,7 +11,12 @@ spec:
   replicas: {{ .Values.replicas }}
   {{- end }}
   strategy:
+    {{- if $hasStoreVolume }}
+    # The old pod stops first, since a new one on another node cannot attach the volume until then.
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+    {{- else }}
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    {{- end }}
   selector:
     matchLabels: {{- include "batchgate.selector" . | nindent 6 }}
   template:
@@ -29,12 +26,20 @@ spec:
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      automountServiceAccountToken: false
+      {{- with include "batchgate.serviceAccount" . }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
+      automountServiceAccountToken: {{ (.Values.serviceAccount).automountToken | default false }}
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .Values.preStopSeconds .Values.drainSeconds 5 }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
+        {{- with ternary (dig "jobStore" "volume" "fsGroup" 10001 .Values.AsMap) 0 $hasStoreVolume }}
+        fsGroup: {{ int . }}
+        # Otherwise each start would make the store's file readable by the group.
+        fsGroupChangePolicy: OnRootMismatch
+        {{- end }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -46,16 +51,31 @@ spec:
       {{ $field }}: {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- end }}
+      {{- with .Values.extraInitContainers }}
+      initContainers: {{- toYaml . | nindent 8 }}
+      {{- end }}
       containers:
         - name: batchgate
-          image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | quote }}
+          {{- with .Values.image }}
+          image: {{ ternary (printf "%s:%s" .repository .tag) (printf "%s@%s" .repository .digest) (empty .digest) | quote }}
+          {{- end }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- with .Values.envFrom }}
+          envFrom: {{- toYaml . | nindent 12 }}
+          {{- end }}
           env:
             - {name: BATCHGATE_LISTEN, value: "{{ .Values.listenHost }}:8790"}
             - {name: BATCHGATE_ADMIN_LISTEN, value: "{{ .Values.listenHost }}:8791"}
             - {name: BATCHGATE_DRAIN_TIMEOUT_S, value: "{{ int .Values.drainSeconds }}"}
-            {{- if $hasConfig }}
-            - {name: BATCHGATE_CONFIG, value: /etc/batchgate/batchgate.toml}
+            {{- range $mounts }}
+            {{- range $name, $value := .env }}
+            - {name: {{ $name }}, value: {{ $value }}}
+            {{- end }}
+            {{- end }}
+            {{- with (.Values.jobStore).postgresUrl }}
+            - name: BATCHGATE_JOB_STORE
+              valueFrom:
+                secretKeyRef: {{ toJson . }}
             {{- end }}
             {{- range $name, $source := .Values.secretEnv }}
             - name: {{ $name | quote }}
@@ -93,20 +113,18 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          {{- if or $hasConfig .Values.extraVolumeMounts }}
+          {{- if or $mounts .Values.extraVolumeMounts }}
           volumeMounts:
-            {{- if $hasConfig }}
-            # The whole folder: a subPath mount never sees a change.
-            - {name: config, mountPath: /etc/batchgate, readOnly: true}
+            {{- range $name, $each := $mounts }}
+            - {{ merge (dict "name" $name) $each.mount | toJson }}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- end }}
-      {{- if or $hasConfig .Values.extraVolumes }}
+        {{- with .Values.extraContainers }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- if or $mounts .Values.extraVolumes }}
       volumes:
-        {{- if $hasConfig }}
-        - name: config
-          configMap:
-            name: {{ .Values.existingConfigMap | default (include "batchgate.name" .) | quote }}
+        {{- range $name, $each := $mounts }}
+        - {{ merge (dict "name" $name) $each.source | toJson }}
         {{- end }}
         {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
       {{- end }}

@@ -10,4 +10,9 @@ spec:
   type: {{ .Values.service.type }}
   selector: {{- include "batchgate.selector" . | nindent 4 }}
   ports:
-    - {name: proxy, port: {{ .Values.service.port }}, targetPort: proxy}
+    - name: proxy
+      port: {{ .Values.service.port }}
+      targetPort: proxy
+      {{- if include "batchgate.speaksHttps" . }}
+      appProtocol: https
+      {{- end }}

@@ -23,5 +23,11 @@ spec:
       {{- include "batchgate.selector" . | nindent 6 }}
       app.kubernetes.io/component: admin
   endpoints:
-    - {port: admin, path: /metrics, interval: {{ .Values.serviceMonitor.interval }}}
+    - port: admin
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      {{- with .Values.adminToken }}
+      authorization:
+        credentials: {{ toJson . }}
+      {{- end }}
 {{- end }}
