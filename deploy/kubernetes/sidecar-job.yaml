@@ -11,6 +11,11 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: my-job}
+      # For a Prometheus that goes by annotations. For the Operator: ../monitoring/podmonitor.yaml.
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8791"
+        prometheus.io/path: /metrics
     spec:
       restartPolicy: Never
       # Shared: the app has it first, and the gateway gets SIGTERM only once the app has exited.
@@ -29,7 +34,7 @@ spec:
             # Over all pods together. Set it to your account's limit.
             - {name: BATCHGATE_UPSTREAM_RPM, value: "3000"}
             - {name: BATCHGATE_RETRIES, value: "3"}
-            # Only this pod can reach the proxy. Probes come from outside, to the admin port.
+            # Only this pod can reach the proxy. Probes and scrapes come to the admin port.
             - {name: BATCHGATE_LISTEN, value: "127.0.0.1:8790"}
             - {name: BATCHGATE_ADMIN_LISTEN, value: "0.0.0.0:8791"}
             - {name: BATCHGATE_DRAIN_TIMEOUT_S, value: "25"}

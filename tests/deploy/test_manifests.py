@@ -23,6 +23,7 @@ from tests.deploy.environments import (
 from tests.deploy.programs import TOOLS, attempt, check_offline, run
 from tests.support.replica import embed_all, inputs, when_full
 from tests.support.valkey import RedisServer
+from tests.support.watching import fetch
 
 
 def each(paths):
@@ -54,6 +55,27 @@ def test_the_server_refuses_a_spoilt_sidecar(cluster, right, wrong, refusal):
 @each(SIDECARS)
 def test_a_sidecars_environment_passes_the_check(path):
     check_offline(container_environment(sidecar_pod(path)["initContainers"][0]))
+
+
+@each(SIDECARS)
+async def test_a_sidecar_is_scraped_by_its_annotations_or_by_the_pod_monitor(path, launch):
+    [workload] = documents(path.read_text())
+    [monitor] = documents((DEPLOY / "monitoring" / "podmonitor.yaml").read_text())
+    [sidecar], [scraped] = (
+        sidecar_pod(path)["initContainers"],
+        monitor["spec"]["podMetricsEndpoints"],
+    )
+    annotations = workload["spec"]["template"]["metadata"]["annotations"]
+    ports = {port["name"]: str(port["containerPort"]) for port in sidecar["ports"]}
+    listens = container_environment(sidecar)["BATCHGATE_ADMIN_LISTEN"]
+    replica = await launch()
+    assert (annotations["prometheus.io/scrape"], monitor["spec"]["selector"]) == ("true", {})
+    for port, route in [
+        (annotations["prometheus.io/port"], annotations["prometheus.io/path"]),
+        (ports[scraped["port"]], scraped["path"]),
+    ]:
+        assert listens == f"0.0.0.0:{port}"
+        assert "batchgate_held_bytes" in await fetch(replica, route)
 
 
 @each(EXAMPLES)

@@ -6,30 +6,39 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+import openai
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.environments import DEPLOY, PROJECT
 from tests.deploy.programs import promtool, run
-from tests.support.replica import embed_all, inputs
+from tests.support.jobs import Client
+from tests.support.replica import embed_all, inputs, when_full
 from tests.support.upstream import refusal
 from tests.support.waiting import spawn, until
+from tests.support.watching import fetch
 
 ALERTS = DEPLOY / "monitoring" / "alerts.yaml"
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
 DASHBOARD = json.loads((DEPLOY / "monitoring" / "dashboard.json").read_text())
 TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
-# Prometheus adds these to whatever it scrapes.
-TARGET_LABELS = {"job": "batchgate", "instance": "a"}
+# The dashboard shows these through others, or they are for other dashboards.
+NOT_SHOWN = {"request_duration_seconds", "redis_replicas", "redis_dropped_total"}
 
 
 def as_grafana_sends(query):
     return re.sub(r"\$(job|instance)", ".*", query).replace("$__rate_interval", "5m")
 
 
-def samples_of(scrape):
-    return [each for family in text_string_to_metric_families(scrape) for each in family.samples]
+def samples_of(scrapes):
+    """With the labels that Prometheus adds."""
+    return [
+        each._replace(labels=each.labels | {"job": "batchgate", "instance": str(instance)})
+        for instance, scrape in enumerate(scrapes)
+        for family in text_string_to_metric_families(scrape)
+        for each in family.samples
+    ]
 
 
 def run_rule_tests(folder, **case):
@@ -39,15 +48,48 @@ def run_rule_tests(folder, **case):
 
 
 @pytest.fixture
-async def scrape(launch, upstream, redis_server, http):
-    """From a gateway that has met everything that the alerts look for."""
+async def scrapes(launch, upstream, redis_server, tmp_path):
+    """From gateways that between them have met everything that the alerts look for."""
 
     async def behave(call):
-        return refusal(429, code="insufficient_quota") if "unpaid" in call.items else None
+        if "unpaid" in call.items:
+            return refusal(429, code="insufficient_quota")
+        return refusal(400) if "wrong" in call.items else None
 
     upstream.behave = behave
     config = "[tenants.small]\nmax_queued = 1\n[tenants.slow]\nrpm = 1"
-    replica = await launch(config, redis_url=redis_server.url, max_in_flight=1, cache_ttl_s=60)
+    busy = await launch(config, redis_url=redis_server.url, max_in_flight=1, cache_ttl_s=60)
+    audited = await launch(audit_rate=1, high_latency_ms=1, **when_full(2))
+    storing = await launch(job_store=tmp_path / "jobs.db", job_store_mb=1)
+    await meet_limits(busy, upstream)
+    await merge_late(audited)
+    await run_jobs(storing)
+    return [await fetch(replica, "/metrics") for replica in (busy, audited, storing)]
+
+
+async def merge_late(replica):
+    first = spawn(replica.embed("first", priority="high"))
+    await asyncio.sleep(0.01)
+    await asyncio.gather(*first, replica.embed("second", priority="high"))
+    await embed_all(replica, inputs(2))
+    await until(lambda: replica.gateway.recorder.metrics.audits.series)
+
+
+async def run_jobs(replica):
+    client = Client(replica.url, "sk-a")
+    assert list(await client.run(["right", "wrong"])) == ["wrong"]
+    with pytest.raises(openai.RateLimitError):
+        await client.upload(b"a" * 2**20)
+    await client.sdk.close()
+
+    async def has_estimates():
+        await embed_all(replica, inputs(8))
+        return "batchgate_controller_workers" in await fetch(replica, "/metrics")
+
+    await until(has_estimates)
+
+
+async def meet_limits(replica, upstream):
     for _ in range(2):
         await embed_all(replica, inputs(4), {"model": 'odd "\\\n'}, tenant='odd "\\{')
     assert (await replica.embed("unpaid")).status == 429
@@ -64,20 +106,26 @@ async def scrape(launch, upstream, redis_server, http):
     await asyncio.gather(*held)
     Path(replica.gateway.settings.config).write_text("[broken")
     await until(lambda: replica.gateway.recorder.metrics.config_reloads["rejected"].value)
-    async with http.get(replica.admin + "/metrics") as reply:
-        return await reply.text()
 
 
-def test_promtool_accepts_the_rules_and_a_real_scrape(scrape):
+def test_promtool_accepts_the_rules_and_a_real_scrape(scrapes):
     run(promtool(), "check", "rules", ALERTS)
-    run(promtool(), "check", "metrics", input=scrape)
+    for scrape in scrapes:
+        run(promtool(), "check", "metrics", input=scrape)
 
 
-def test_every_metric_and_label_in_use_is_in_a_real_scrape(scrape):
-    labels = defaultdict(lambda: set(TARGET_LABELS))
-    for sample in samples_of(scrape):
+def test_every_metric_has_a_panel_or_an_alert():
+    page = (PROJECT / "docs" / "observability.md").read_text()
+    queries = " ".join(each["expr"] for each in (*TARGETS, *RULES.values()))
+    used = set(re.findall(r"batchgate_(\w+?)(?:_bucket|_sum|_count)?\b", queries))
+    assert set(re.findall(r"^\| `batchgate_(\w+)`", page, re.MULTILINE)) - used == NOT_SHOWN
+
+
+def test_every_metric_and_label_in_use_is_in_a_real_scrape(scrapes):
+    labels = defaultdict(set)
+    for sample in samples_of(scrapes):
         labels[sample.name] |= set(sample.labels)
-    labels = dict(labels, up=set(TARGET_LABELS))
+    labels = dict(labels, up={"job", "instance"})
     uses = [(each["expr"], each.get("legendFormat", "")) for each in TARGETS]
     uses += [(rule["expr"], rule["annotations"]["summary"]) for rule in RULES.values()]
     uses += [(each["query"], "") for each in DASHBOARD["templating"]["list"][1:]]
@@ -92,10 +140,10 @@ def test_every_metric_and_label_in_use_is_in_a_real_scrape(scrape):
         assert not grouped or shown <= grouped, query
 
 
-def test_every_query_finds_data_in_a_real_scrape(scrape, tmp_path):
+def test_every_query_finds_data_in_a_real_scrape(scrapes, tmp_path):
     series = []
-    for sample in samples_of(scrape):
-        pairs = [f"{name}={json.dumps(v)}" for name, v in (sample.labels | TARGET_LABELS).items()]
+    for sample in samples_of(scrapes):
+        pairs = [f"{name}={json.dumps(v)}" for name, v in sample.labels.items()]
         values = f"0+{sample.value:f}x5".replace("+-", "-")
         series.append({"series": f"{sample.name}{{{','.join(pairs)}}}", "values": values})
     queries = [as_grafana_sends(target["expr"]) for target in TARGETS]
@@ -130,6 +178,14 @@ REJECTIONS = 'batchgate_rejections_total{{tenant="search",code="{}"}}'.format
 RELOADS = 'batchgate_config_reloads_total{{result="{}"}}'.format
 ENDPOINT = 'batchgate_endpoint_up{upstream="default",endpoint="gpu-1:8000"}'
 REDIS = 'batchgate_redis_up{upstream="default"}'
+FALLBACKS = 'batchgate_fallbacks_total{{reason="{}"}}'.format
+TARGET = 'batchgate_latency_target_total{{tenant="search",result="{}"}}'.format
+DROPPED = 'batchgate_connections_dropped_total{{port="{}",reason="{}"}}'.format
+LINES = 'batchgate_job_lines_total{{tenant="search",via="queue",result="{}"}}'.format
+DRIFTS, LOGS = 'batchgate_drifts_total{mode="composite"}', "batchgate_logs_dropped_total{}"
+BUDGET, BUDGET_LIMIT = "batchgate_budget_used_bytes{}", {"batchgate_budget_limit_bytes{}": "100x30"}
+STORE, STORE_UP = "batchgate_job_store_held_bytes{}", "batchgate_job_store_up{}"
+STORE_LIMIT = {"batchgate_job_store_limit_bytes{}": "100x30"}
 # By alert: the first minute in which it fires, series that fire it, and then some that never do.
 CASES = {
     "BatchgateDown": (5, {"up{}": "0x30"}, {"up{}": "0 0 0 1+0x30"}),
@@ -151,6 +207,32 @@ CASES = {
         *(11, {REJECTIONS("queue_full"): ALWAYS}),
         *({REJECTIONS("queue_full"): ONCE}, {REJECTIONS("invalid_header"): ALWAYS}),
     ),
+    "BatchgateRetrying": (
+        *(11, share(CALLS, 502, 6) | {FALLBACKS("retried"): "0+6x30"}),
+        share(CALLS, 502, 4) | {FALLBACKS("retried"): "0+4x30"},
+        share(CALLS, 400, 50) | {FALLBACKS("content_error"): "0+50x30"},
+    ),
+    "BatchgateLatencyTargetMissed": (
+        *(11, {TARGET("missed"): "0+11x30", TARGET("met"): "0+89x30"}),
+        *({TARGET("missed"): "0+9x30", TARGET("met"): "0+91x30"}, {TARGET("missed"): ONCE}),
+    ),
+    "BatchgateMemoryBudgetLow": (
+        *(10, {BUDGET: "72x30"} | BUDGET_LIMIT),
+        *({BUDGET: "68x30"} | BUDGET_LIMIT, {BUDGET: "90 90 90 5x30"} | BUDGET_LIMIT),
+    ),
+    "BatchgateConnectionsDropped": (
+        *(11, {DROPPED("proxy", "connection_limit"): ALWAYS}),
+        {DROPPED("proxy", "connection_limit"): ONCE},
+        {DROPPED("proxy", "tls_handshake"): ALWAYS, DROPPED("admin", "connection_limit"): ALWAYS},
+    ),
+    "BatchgateDrift": (1, {DRIFTS: ONCE}, {DRIFTS: "0x30"}),
+    "BatchgateJobStoreDown": (5, {STORE_UP: "0x30"}, {STORE_UP: "0 0 0 1+0x30"}),
+    "BatchgateJobStoreFull": (10, {STORE: "81x30"} | STORE_LIMIT, {STORE: "79x30"} | STORE_LIMIT),
+    "BatchgateJobLinesFailing": (
+        *(12, {LINES("expired"): "_ _ 11x30", LINES("completed"): "89x30"}),
+        *({LINES("failed"): "9x30", LINES("completed"): "91x30"}, {LINES("cancelled"): ALWAYS}),
+    ),
+    "BatchgateLogsDropped": (11, {LOGS: ALWAYS}, {LOGS: ONCE}),
     "BatchgateRedisDown": (2, {REDIS: "0x30"}, {REDIS: "0 1+0x30"}),
     "BatchgateOverloaded": (11, lag(12), lag(3)),
     "BatchgateConfigRejected": (
@@ -158,11 +240,14 @@ CASES = {
         {RELOADS("rejected"): ONCE, RELOADS("applied"): ONCE},
     ),
 }
-BESIDE_QUOTA_TIMEOUTS = ("BatchgateErrors", (6, share(REQUESTS, 503, 50) | over_quota(44)))
+OTHER_CAUSES = [
+    ("BatchgateErrors", (6, share(REQUESTS, 503, 50) | over_quota(44))),
+    ("BatchgateJobStoreFull", (11, {REJECTIONS("store_full"): ALWAYS})),
+]
 
 
 @pytest.mark.parametrize(
-    ("alert", "case"), [*((alert, CASES[alert]) for alert in RULES), BESIDE_QUOTA_TIMEOUTS]
+    ("alert", "case"), [*((alert, CASES[alert]) for alert in RULES), *OTHER_CAUSES]
 )
 def test_an_alert_fires_when_it_should_and_only_then(alert, case, tmp_path):
     first_minute, bad, *harmless = case
