@@ -1,23 +1,30 @@
-"""`make demo`: the same load on a real embedding model, directly and through the gateway."""
+"""`make demo`: three loads, each sent directly and then through the gateway."""
 
 import argparse
 import itertools
+import math
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
+from typing import TypeVar
 
 from loadtest import real_model
+from loadtest.bench import limited, reindex
 from loadtest.command import bounded, run
-from loadtest.load import RunError, Tally, closed_loop, open_loop
+from loadtest.load import RunError, Tally, closed_loop, open_loop, poisson
 from loadtest.processes import ROOT, Gateway, free_port, is_taken
-from loadtest.questions import Workload, round_robin
+from loadtest.questions import Workload, embedding, endless, round_robin
 from loadtest.rig import Rig, Upstream
 
 CALLERS = 32
 ROUNDS = 3
 ROUND_S = 2.0
+CAPPED_S = 4.0
 USUAL_ADMIN_PORT = 8791
+
+S = TypeVar("S")
 
 NEXT_STEPS = """
 To put it in front of your own API:
@@ -35,33 +42,100 @@ class Side:
     calls: int = 0
 
 
-async def compare(model: Upstream, gateway: Gateway, workload: Workload) -> tuple[Side, Side]:
-    direct, through = Side(model.port), Side(gateway.port)
+def print_table(sides: Sequence[S], rows: Mapping[str, Callable[[S], float]]) -> None:
+    print(f"\n{'':30}{'direct':>10}{'batchgate':>12}")
+    direct, through = sides
+    for name, measure in rows.items():
+        print(f"  {name:28}{measure(direct):>10,.0f}{measure(through):>12,.0f}")
+    print()
+
+
+async def many_callers(model: Upstream, gateway: Gateway, workload: Workload) -> float:
+    """Returns the requests a second through the gateway."""
+    print(
+        f"\n1. Many callers, on the real model\n"
+        f"{CALLERS} callers send one sentence a request, {ROUNDS * ROUND_S:g} s each way ..."
+    )
+    sides = direct, through = Side(model.port), Side(gateway.port)
     await closed_loop([gateway.port], workload, CALLERS, 1.0)
     # Interleaving spreads whatever else the machine is doing over both sides.
-    for side in (direct, through) * ROUNDS:
+    for side in sides * ROUNDS:
         before = await model.counts()
         side.tally += (await closed_loop([side.port], workload, CALLERS, ROUND_S)).all_served()
         side.calls += (await model.counts() - before)["calls"]
-    return direct, through
-
-
-def print_comparison(direct: Side, through: Side) -> None:
-    print(f"\n{'':24}{'direct':>10}{'batchgate':>12}")
-    for name, measure in (
-        ("requests answered", lambda side: side.tally.served),
-        ("calls to the model", lambda side: side.calls),
-        ("requests a second", lambda side: side.tally.served_per_s),
-        ("median latency, ms", lambda side: side.tally.percentile_ms(50)),
-        ("p99 latency, ms", lambda side: side.tally.percentile_ms(99)),
-    ):
-        print(f"  {name:22}{measure(direct):>10,.0f}{measure(through):>12,.0f}")
+    print_table(
+        sides,
+        {
+            "requests answered": lambda side: side.tally.served,
+            "calls to the model": lambda side: side.calls,
+            "requests a second": lambda side: side.tally.served_per_s,
+            "median latency, ms": lambda side: side.tally.percentile_ms(50),
+            "p99 latency, ms": lambda side: side.tally.percentile_ms(99),
+        },
+    )
     gain = through.tally.served_per_s / direct.tally.served_per_s
     print(
-        f"\nThrough batchgate: {gain:.2f} times the throughput, "
-        f"at {through.tally.served / through.calls:.1f} requests a call.\n"
-        f"Every vector agreed with the model's answer to that text alone "
-        f"(within {real_model.TOLERANCE:g})."
+        f"Through batchgate: {gain:.2f} times the throughput, "
+        f"at {through.tally.served / through.calls:.1f} requests a call."
+    )
+    return through.tally.served_per_s
+
+
+async def request_cap(rig: Rig) -> None:
+    print(
+        f"\n2. A request cap, on a simulated provider\n"
+        f"It allows {limited.UPSTREAM.calls_per_s:g} calls a second, and batchgate is told so "
+        f"(--upstream-rpm {limited.UPSTREAM_RPM:g}).\n"
+        f"{limited.RATE_PER_S:,} requests a second arrive, {CAPPED_S:g} s each way, "
+        "and none is retried ..."
+    )
+    provider = await rig.simulated(limited.UPSTREAM)
+    gateway = await rig.gateway(provider, UPSTREAM_RPM=limited.UPSTREAM_RPM)
+    sides = direct, through = Side(provider.port), Side(gateway.port)
+    arrivals = poisson((limited.RATE_PER_S, CAPPED_S))
+    for side in sides:
+        # This also gives each side a full allowance.
+        await provider.behave(limited.UPSTREAM)
+        before = await provider.counts()
+        side.tally = await open_loop(side.port, endless(embedding), arrivals)
+        side.calls = (await provider.counts() - before)["calls"]
+    print_table(
+        sides,
+        {
+            "requests answered": lambda side: side.tally.served,
+            "requests that failed": lambda side: len(arrivals) - side.tally.served,
+            "calls to the provider": lambda side: side.calls,
+        },
+    )
+    print(
+        f"Through batchgate: {through.tally.served / direct.tally.served:.0f} times as many "
+        f"answers, in a median of {through.tally.percentile_ms(50):,.0f} ms. "
+        f"A call takes {limited.UPSTREAM.call_ms:g} ms or more."
+    )
+
+
+async def queries_beside_a_reindex(rig: Rig, model: Upstream, sentences_per_s: float) -> None:
+    # A list then takes the model a few seconds, whatever the machine's speed.
+    items = min(reindex.LIST_ITEMS, 50 * math.ceil(1.5 * sentences_per_s / 50))
+    print(
+        "\n3. Live queries beside a re-index, on the real model\n"
+        f"An indexer sends lists of {items:,} passages at low priority, and queries come at "
+        "high priority.\nbatchgate makes one call at a time (--max-in-flight 1) ..."
+    )
+    sides = direct, through = await reindex.measure(rig, model, items, range(1))
+    print_table(
+        sides,
+        {
+            "queries answered": lambda side: side.queries.served,
+            "median query, ms": lambda side: side.queries.percentile_ms(50),
+            "slowest query, ms": lambda side: side.queries.percentile_ms(100),
+            "passages indexed a second": lambda side: side.items_per_s,
+        },
+    )
+    share = through.queries.percentile_ms(50) / direct.queries.percentile_ms(50)
+    print(
+        f"Through batchgate: the median query takes {share:.0%} of the time, "
+        f"and the re-index runs at {through.items_per_s / direct.items_per_s:.0%} of its speed."
     )
 
 
@@ -100,8 +174,13 @@ async def demo(files: tuple[Path, Path], options: argparse.Namespace) -> bool:
         model = await rig.model_server(*files)
         gateway = await rig.gateway(model, admin_port=admin_port)
         reference = await real_model.reference_vectors(model.port, real_model.texts(256))
-        print(f"{CALLERS} callers send one sentence a request, {ROUNDS * ROUND_S:g} s each way ...")
-        print_comparison(*await compare(model, gateway, real_model.workload(reference)))
+        sentences_per_s = await many_callers(model, gateway, real_model.workload(reference))
+        await request_cap(rig)
+        await queries_beside_a_reindex(rig, model, sentences_per_s)
+        print(
+            "\nEvery answer was checked. Each of the model's vectors agreed with its answer to "
+            f"that text\nalone (within {real_model.TOLERANCE:g})."
+        )
         command = Path(sys.executable).with_name("batchgate")
         shown = command.relative_to(ROOT) if command.is_relative_to(ROOT) else command
         print(NEXT_STEPS.format(command=shown))

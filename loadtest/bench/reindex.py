@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 from time import monotonic
+from typing import NamedTuple
 
 from loadtest import real_model
 from loadtest.bench.row import Panel, Result, RunLength
@@ -11,10 +12,15 @@ from loadtest.client import Client
 from loadtest.command import Figure
 from loadtest.load import Tally, ask
 from loadtest.questions import Workload
-from loadtest.rig import Rig
+from loadtest.rig import Rig, Upstream
 
 LIST_ITEMS, QUERY_TEXTS = 1000, 64
 _MEAN_PAUSE_S = 0.5
+
+
+class Side(NamedTuple):
+    queries: Tally
+    items_per_s: float
 
 
 def _as(tenant: str, priority: str) -> dict[str, str]:
@@ -39,27 +45,34 @@ async def _side_by_side(port: int, lists: Workload, queries: Workload) -> tuple[
     return tallies
 
 
-async def reindex(rig: Rig, length: RunLength) -> Result:
-    """High queries beside a re-index in lists of 1,000: the real model, MAX_IN_FLIGHT=1"""
-    model = await rig.model_server(*real_model.download())
-    texts = real_model.passages(LIST_ITEMS) + real_model.texts(QUERY_TEXTS)
+async def measure(rig: Rig, model: Upstream, list_items: int, rounds: range) -> tuple[Side, Side]:
+    """Directly, and through a gateway of its own."""
+    texts = real_model.passages(list_items) + real_model.texts(QUERY_TEXTS)
     reference = await real_model.reference_vectors(model.port, texts)
     lists, queries = (
         real_model.workload({text: reference[text] for text in some}, items, headers)
         for some, items, headers in (
-            (texts[:LIST_ITEMS], LIST_ITEMS, _as("index", "low")),
-            (texts[LIST_ITEMS:], 1, _as("search", "high")),
+            (texts[:list_items], list_items, _as("index", "low")),
+            (texts[list_items:], 1, _as("search", "high")),
         )
     )
-    ports = {"direct": model.port, "batchgate": (await rig.gateway(model, MAX_IN_FLIGHT=1)).port}
+    ports = model.port, (await rig.gateway(model, MAX_IN_FLIGHT=1)).port
     indexed, answered = dict.fromkeys(ports, Tally()), dict.fromkeys(ports, Tally())
-    for _, (name, port) in itertools.product(length.rounds(3), ports.items()):
+    for _, port in itertools.product(rounds, ports):
         bulk, live = await _side_by_side(port, lists, queries)
-        indexed[name] += bulk.all_served()
-        answered[name] += live.all_served()
-    direct_ms, ours_ms = (tally.percentile_ms(50) for tally in answered.values())
-    direct_per_s, ours_per_s = (LIST_ITEMS * tally.served_per_s for tally in indexed.values())
-    direct_p99_ms, ours_p99_ms = (tally.percentile_ms(99) for tally in answered.values())
+        indexed[port] += bulk.all_served()
+        answered[port] += live.all_served()
+    direct, ours = (Side(answered[at], list_items * indexed[at].served_per_s) for at in ports)
+    return direct, ours
+
+
+async def reindex(rig: Rig, length: RunLength) -> Result:
+    """High queries beside a re-index in lists of 1,000: the real model, MAX_IN_FLIGHT=1"""
+    model = await rig.model_server(*real_model.download())
+    sides = await measure(rig, model, LIST_ITEMS, length.rounds(3))
+    direct_ms, ours_ms = (side.queries.percentile_ms(50) for side in sides)
+    direct_per_s, ours_per_s = (side.items_per_s for side in sides)
+    direct_p99_ms, ours_p99_ms = (side.queries.percentile_ms(99) for side in sides)
     figures = [
         Figure(
             "median query",
