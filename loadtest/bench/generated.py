@@ -22,7 +22,7 @@ from loadtest.generated.yardsticks import best_fixed, direct
 from loadtest.rig import Rig
 
 # Tune the controller only on seeds below this one.
-FIRST_SEED = 1000
+FIRST_SEED = 2000
 
 
 class Score(NamedTuple):

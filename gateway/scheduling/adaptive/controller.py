@@ -2,7 +2,7 @@
 
 With a call's time modelled as `fixed + per_token * tokens` on `workers` workers:
 
-    calls in flight  <=  min(workers, RAMP * the most that have been seen)
+    calls in flight  <=  min(workers * headroom, RAMP * the most that have been seen)
     a batch's tokens <=  SLOWDOWN * typical time / per_token    while the upstream has room
                          EFFICIENT * fixed / per_token          behind a backlog
 
@@ -58,9 +58,9 @@ class Controller:
             self._model.observe(sample)
         else:
             self._model = UpstreamModel(sample)
-        workers = self._model.best.workers
+        useful_calls = self._model.useful_calls
         self.calls += 1
-        self._peak_calls = int(min(max(self._peak_calls, sample.overlap + 1), workers))
+        self._peak_calls = int(min(max(self._peak_calls, sample.overlap + 1), useful_calls))
         self._largest_tokens = max(self._largest_tokens, sample.tokens)
         self._request_tokens += max(p.MEAN_GAIN, 1 / self.calls) * (
             sample.tokens / max(1, sample.requests) - self._request_tokens
@@ -92,7 +92,7 @@ class Controller:
         return Tuning(
             wait_ms,
             return_wait_ms=min(wait_ms, 0.5 + max(p.RETURN_WAIT * model.typical_ms, for_many_ms)),
-            max_calls=int(min(model.best.workers, p.RAMP * self._peak_calls)),
+            max_calls=int(min(model.useful_calls, p.RAMP * self._peak_calls)),
             stall_ms=max(stall_ms, p.BRIEF_MS),
             stall_token_ms=stall_token_ms,
             samples=min(self.calls, p.MAX_SAMPLES),

@@ -26,6 +26,10 @@ WORKER_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 MEMORY = 20
 # Errors this close are a tie, which goes to more workers.
 TIE = 0.003
+# Calls that queue in order are predicted to within this share of their time, even when noisy.
+ORDERLY_ERROR = 0.18
+# A larger error suggests a random balancer. The excess, times this, is the extra calls a worker.
+HEADROOM = 30
 # The calls in flight before any has been answered, and when they count as stalled.
 FIRST_CALLS, FIRST_STALL_MS = 4, 250
 # Slow start: the limit is at most this many times the calls in flight that have been seen.

@@ -98,6 +98,13 @@ def test_where_merging_does_not_pay_it_is_close_to_direct(phases):
     assert_near_direct(Case(phases))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_busy_random_balancer_is_given_enough_calls_to_keep_its_workers_busy(seed):
+    case = Case([Phase(15, Upstream(10, 0.15, 8, Sharing.RANDOM), 140, lengths=[200])], seed=seed)
+    ours, theirs = through_gateway(case).settled(), direct(case).settled()
+    assert ours.percentile_ms(90) <= 1.3 * theirs.percentile_ms(90) + 40
+
+
 def test_bursts_that_always_merge_are_compared_with_a_lone_call():
     assert_near_direct(Case([Phase(20, Upstream(2, 1), 100, burst=32)], seed=1))
 
