@@ -176,7 +176,7 @@ def langchain_embeddings(url, headers):
     ).embed_query
 
 
-@client("openai")
+@client("openai", ignore_fields="store")
 def dspy_predict(url, headers):
     import dspy
 

@@ -11,7 +11,7 @@ from tests.support.upstream import text_for, vector_of
 _CODE = re.compile(r"sku\d+")
 _CALL_S = 0.05
 # How DSPy asks for its answers to be laid out.
-_DSPY_END = "[[ ## completed ## ]]"
+_DSPY_LAYOUT = "<label>\n{label}\n</label>"
 
 
 def label_of(text):
@@ -55,8 +55,8 @@ def _written(body):
     def answer(text, schema):
         if schema and schema.get("type") != "string":
             return {"label": label_of(text)}
-        if _DSPY_END in json.dumps(body):
-            return f"[[ ## label ## ]]\n{label_of(text)}\n\n{_DSPY_END}"
+        if _DSPY_LAYOUT in (body.get("instructions") or ""):
+            return _DSPY_LAYOUT.format(label=label_of(text))
         return label_of(text)
 
     if items:

@@ -9,8 +9,8 @@ import pytest
 from tests.clients.clients import CLIENTS
 from tests.support.watching import scrape
 
-# The first hundred or so merge less, while the gateway learns the answers and the upstream.
-CALLERS, REQUESTS = 16, 320
+# The first 300 or so merge less, while the gateway learns the answers and the upstream.
+CALLERS, REQUESTS = 16, 640
 # No text comes twice, because DSPy would answer it from its own cache.
 _numbers = itertools.count(100)
 
