@@ -18,7 +18,7 @@ def main():
     # As testpaths rather than an argument, so that ARGS can name a single file.
     where = ["-o", "testpaths=tests/real"]
     # A test's time includes starting the servers it is the first to need.
-    command = [python, "-m", "pytest", *where, "--timeout=300", *sys.argv[1:]]
+    command = [python, "-m", "pytest", *where, "--timeout=300", "-ra", *sys.argv[1:]]
     os.execve(python, command, os.environ | NO_TELEMETRY)
 
 

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
+import aiohttp
 import anthropic
 import openai
 import pytest
@@ -63,6 +64,13 @@ async def message(url, question, **fields):
     async with anthropic.AsyncAnthropic(base_url=url, **OPTIONS) as client:
         request = {"model": "smol", "messages": messages, "extra_body": {"temperature": 0}}
         return await read(client.messages.with_streaming_response.create, request | fields)
+
+
+async def post(url, items, path, **fields):
+    """For a server's own route, which the SDKs lack. The body has the status of an error."""
+    async with aiohttp.request("POST", url + path, json={"input": items, **fields}) as response:
+        error = {} if response.ok else {"status": response.status}
+        return Reply(response.headers, await response.json() | error)
 
 
 async def each(call, url, inputs, **fields):

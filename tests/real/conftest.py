@@ -1,5 +1,6 @@
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,13 @@ def smol():
 
 
 @pytest.fixture(scope="session")
+def smol_with_tools():
+    template = Path(__file__).with_name("tools.jinja")
+    with servers.llama_generator("--chat-template-file", template) as url:
+        yield Upstream(url, "llamacpp")
+
+
+@pytest.fixture(scope="session")
 def llama_minilm():
     with servers.llama_embedder() as url:
         yield Upstream(url, "llamacpp")
@@ -41,7 +49,19 @@ def infinity():
         yield Upstream(url, "generic")
 
 
-@pytest.fixture(params=["llama_minilm", "infinity"])
+@pytest.fixture(scope="session")
+def infinity_classifier():
+    with servers.infinity_server(install.SENTIMENT) as url:
+        yield Upstream(url, "infinity")
+
+
+@pytest.fixture(scope="session")
+def ollama():
+    with servers.ollama_embedder() as url:
+        yield Upstream(url, "ollama")
+
+
+@pytest.fixture(params=["llama_minilm", "infinity", "ollama"])
 def embedder(request):
     return request.getfixturevalue(request.param)
 

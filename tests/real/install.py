@@ -14,16 +14,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[2]
-HOME = PROJECT / ".scratch" / "real"
-# Resolved, so that a step's stamp is the same from every virtual environment.
+# Both are resolved, so that a step's stamp is the same through any link or virtual environment.
+HOME = (PROJECT / ".scratch" / "real").resolve()
 PYTHON = Path(sys.executable).resolve()
 
 CLIENTS = HOME / "clients"
 TORCH = HOME / "torch"
-LLAMA = HOME / "llama"
+LLAMA_SERVER = HOME / "llama/bin/llama-server"
+OLLAMA = HOME / "ollama/bin/ollama"
 CONVERTER = HOME / "converter"
 SMOL = HOME / "models" / "smol"
 MINILM = HOME / "models" / "minilm"
+SENTIMENT = HOME / "models" / "sentiment"
 GPT2_VOCABULARY = HOME / "models" / "gpt2"
 SMOL_GGUF = HOME / "smol.gguf"
 MINILM_GGUF = HOME / "minilm.gguf"
@@ -67,19 +69,25 @@ class Step:
     def done(self):
         return self.stamp.exists() and self.makes.exists()
 
+    @property
+    def is_possible(self):
+        return self.commands[0][0] != "micromamba" or bool(shutil.which("micromamba"))
+
 
 def pip(venv, *arguments):
     return [venv / "bin/python", "-m", "pip", *arguments]
 
 
+def conda_step(package, program):
+    prefix = program.parents[1]
+    command = ["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", f"{package}=*=cpu*"]
+    return Step(prefix.name, f"{package} from conda-forge", program, [command])
+
+
 def program_steps():
     return [
-        Step(
-            "llama",
-            "llama.cpp from conda-forge",
-            LLAMA / "bin/llama-server",
-            [["micromamba", "create", "-y", "-p", LLAMA, "-c", "conda-forge", "llama.cpp=*=cpu*"]],
-        ),
+        conda_step("llama.cpp", LLAMA_SERVER),
+        conda_step("ollama", OLLAMA),
         Step(
             "clients",
             "the gateway, pytest and the client libraries",
@@ -152,6 +160,11 @@ def model_steps():
             f"{MODEL_FILES} special_tokens_map.json vocab.txt modules.json 1_Pooling/config.json "
             "sentence_bert_config.json config_sentence_transformers.json",
         ),
+        download_step(
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+            SENTIMENT,
+            "config.json model.safetensors tokenizer_config.json vocab.txt",
+        ),
         download_step("openai-community/gpt2", GPT2_VOCABULARY, "merges.txt vocab.json"),
         convert_step(SMOL, "q8_0", SMOL_GGUF),
         convert_step(MINILM, "f16", MINILM_GGUF),
@@ -159,7 +172,8 @@ def model_steps():
 
 
 def missing_steps():
-    return [step for step in program_steps() + model_steps() if not step.done]
+    """Without those that cannot be taken here, whose tests are skipped."""
+    return [step for step in program_steps() + model_steps() if step.is_possible and not step.done]
 
 
 def run_step(step):
@@ -191,11 +205,9 @@ def run_step(step):
 
 def install():
     steps = missing_steps()
-    programs = {str(command[0]) for step in steps for command in step.commands}
-    if "micromamba" in programs and not shutil.which("micromamba"):
-        raise InstallError(
-            "make test-real needs micromamba on the PATH, to install llama.cpp from conda-forge."
-        )
+    for step in program_steps():
+        if not (step.done or step.is_possible):
+            print(f"Skipping {step.what} and its tests: micromamba is not on the PATH.", flush=True)
     for folder in ("done", "logs"):
         (HOME / folder).mkdir(parents=True, exist_ok=True)
     for number, step in enumerate(steps, 1):

@@ -1,7 +1,9 @@
 """Starts the real servers and the gateway as child processes on loopback, and stops them."""
 
 import contextlib
+import hashlib
 import http.client
+import json
 import os
 import signal
 import subprocess
@@ -75,14 +77,21 @@ def model_server(command, **env):
         yield url
 
 
+def from_conda(program):
+    if not program.exists():
+        pytest.skip(f"{program.name} is not installed: that needs micromamba on the PATH")
+    return program
+
+
 def llama_server(gguf, *options):
     # One thread: llama.cpp's threads spin, and slow to a crawl when they share busy cores.
     common = ["--threads", 1, "--parallel", SLOTS, "--offline", "--no-webui"]
-    return model_server([install.LLAMA / "bin/llama-server", "--model", gguf, *common, *options])
+    return model_server([from_conda(install.LLAMA_SERVER), "--model", gguf, *common, *options])
 
 
-def llama_generator():
-    return llama_server(install.SMOL_GGUF, "--alias", "smol", "--ctx-size", SLOTS * SLOT_TOKENS)
+def llama_generator(*options):
+    context = ["--ctx-size", SLOTS * SLOT_TOKENS]
+    return llama_server(install.SMOL_GGUF, "--alias", "smol", *context, *options)
 
 
 def llama_embedder():
@@ -90,9 +99,43 @@ def llama_embedder():
     return llama_server(install.MINILM_GGUF, "--alias", "minilm", "--embeddings", *sizes)
 
 
+@contextlib.contextmanager
+def ollama_embedder():
+    program, port = from_conda(install.OLLAMA), free_port()
+    with tempfile.TemporaryDirectory() as home:
+        env = {name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")}
+        env |= {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+        with running([program, "serve"], lambda: answers(port, "/"), env):
+            import_minilm(port)
+            yield f"http://127.0.0.1:{port}"
+
+
+def import_minilm(port):
+    """Through the API, since `ollama create` does not know this folder's architecture."""
+
+    def post(path, body):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as link:
+            link.request("POST", path, body)
+            response = link.getresponse()
+            assert response.status < 300, response.read()
+
+    files = {}
+    names = f"{install.MODEL_FILES} special_tokens_map.json modules.json 1_Pooling/config.json"
+    for name in names.split():
+        content = (install.MINILM / name).read_bytes()
+        files[name] = f"sha256:{hashlib.sha256(content).hexdigest()}"
+        post(f"/api/blobs/{files[name]}", content)
+    model = {"model": "minilm", "files": files, "parameters": {"num_thread": 1}, "stream": False}
+    post("/api/create", json.dumps(model))
+
+
 def infinity_embedder():
+    return infinity_server(install.MINILM)
+
+
+def infinity_server(folder):
     program = [install.TORCH / "bin/infinity_emb", "v2", "--url-prefix", "/v1"]
-    model = ["--model-id", install.MINILM, "--served-model-name", "minilm"]
+    model = ["--model-id", folder, "--served-model-name", folder.name]
     engine = ["--engine", "torch", "--device", "cpu", "--no-bettertransformer", "--no-model-warmup"]
     return model_server(
         [*program, *model, *engine],

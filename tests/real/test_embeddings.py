@@ -1,4 +1,4 @@
-"""Embeddings from llama.cpp and infinity-emb, directly and through the gateway."""
+"""Embeddings from llama.cpp, Ollama and infinity-emb, directly and through the gateway."""
 
 import asyncio
 import shutil
@@ -8,7 +8,7 @@ import pytest
 from langchain_openai import OpenAIEmbeddings
 
 from tests.real import install
-from tests.real.clients import OPTIONS, Reply, assert_one_batch, each, embed, refusal
+from tests.real.clients import OPTIONS, Reply, assert_one_batch, each, embed, post, refusal
 from tests.real.tap import tapped
 from tests.support.valkey import RedisServer
 
@@ -123,6 +123,33 @@ async def test_an_over_long_item_fails_alone(request, start_gateway, server, wor
         assert TEXTS[0].encode() in first.reply, "infinity quotes every input, so it could leak"
     assert_same_vectors(replies, direct)
     assert (error.status_code, error.response.text) == (status, direct_error.response.text)
+
+
+OLLAMA_EMBED = {"path": "/api/embed", "model": "minilm"}
+
+
+async def test_ollamas_own_route(ollama, start_gateway):
+    direct = await each(post, ollama.url, INPUTS, **OLLAMA_EMBED)
+    merged = await each(post, start_gateway(ollama), INPUTS, **OLLAMA_EMBED)
+
+    assert_one_batch(merged)
+    for reply, expected in zip(merged, direct, strict=True):
+        assert reply.body.keys() == expected.body.keys()
+        assert_close(reply.body["embeddings"], expected.body["embeddings"])
+    counts = [sum(one.body["prompt_eval_count"] for one in replies) for replies in (merged, direct)]
+    assert counts[0] == counts[1]
+
+
+async def test_a_text_that_ollama_may_not_truncate_fails_alone(ollama, start_gateway):
+    inputs, fields = [*TEXTS[:3], "word " * 600], OLLAMA_EMBED | {"truncate": False}
+    *direct, direct_error = await each(post, ollama.url, inputs, **fields)
+    async with tapped(ollama.url) as tap:
+        *replies, error = await each(post, start_gateway(ollama, through=tap), inputs, **fields)
+
+    assert (len(tap.calls[0].request["input"]), tap.calls[0].status) == (4, 400)
+    assert error.body == direct_error.body and error.body["status"] == 400
+    for reply, expected in zip(replies, direct, strict=True):
+        assert_close(reply.body["embeddings"], expected.body["embeddings"])
 
 
 @pytest.fixture
