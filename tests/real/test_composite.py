@@ -107,9 +107,9 @@ async def test_each_caller_gets_the_text_written_for_it(smol, start_gateway, fie
     assert len({written[q] for q in QUESTIONS if q not in copied}) > 1, "a mix-up would not show"
     written |= {call.request["messages"][-1]["content"]: written_text(call) for call in later}
     for question, reply in zip(QUESTIONS, replies, strict=True):
-        assert reply.headers["X-Batchgate-Mode"] == (
-            "direct" if question in copied else "composite"
-        )
+        # A stream that waits a second has its headers sent with a comment, before any resending.
+        if not (fields and question in copied):
+            assert reply.mode == ("direct" if question in copied else "composite")
         assert chat_answer(reply)[0] == written[question]
         assert question in copied or chat_answer(reply)[1] == "stop"
     assert len(set(map(reply_id, replies))) == len(replies)
