@@ -13,7 +13,7 @@ _LEVELS = ("failing", "degraded", "note")
 # Fewer than this may be a stray browser, or one bad request.
 _MIN_FAILURES = 3
 _FAILING_SHARE, _DEGRADED_SHARE = 0.9, 0.05
-_MISSED_SHARE = 0.1
+_MISSED_SHARE = _FAILED_LINES_SHARE = 0.1
 # An endpoint's state is only history once it has had no call for this long.
 _STALE_S = 60
 _OUTAGE_SHOWN_S = 300
@@ -38,6 +38,7 @@ def health(stats: Json, latest: Activity, *, is_healthy: bool) -> Json:
         *(problem for each in stats["upstreams"] for problem in _of_upstream(each)),
         *_of_requests(latest),
         *_of_features(stats),
+        *_of_batches(stats["jobs"]["batches"] if stats["jobs"] else []),
     ]
     problems.sort(key=lambda problem: _LEVELS.index(problem.level))
     state = problems[0].level if problems and problems[0].level != "note" else _untroubled(stats)
@@ -133,3 +134,14 @@ def _of_features(stats: Json) -> Iterator[Problem]:
             if subject["state"] == "stopped":
                 advice = f"Its requests go unmerged for ten minutes. {advice}"
             yield Problem("degraded", what, advice)
+
+
+def _of_batches(batches: list[Json]) -> Iterator[Problem]:
+    """Their lines are not requests, and a line that is refused is no fault of its endpoint."""
+    for batch in batches:
+        if batch["status"].startswith("cancel") or (batch["ended_ago_s"] or 0) > _OUTAGE_SHOWN_S:
+            continue
+        failed, ended = batch["failed"], batch["failed"] + batch["completed"]
+        if failed >= max(_MIN_FAILURES, _FAILED_LINES_SHARE * ended):
+            what = f"{failed:,} of {ended:,} lines failed in {batch['id']} of {batch['tenant']}"
+            yield Problem("degraded", what, "The batch's results say why each one failed.")

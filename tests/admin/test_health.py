@@ -8,16 +8,19 @@ import pytest
 from aiohttp import web
 
 from gateway.admin.failures import meaning_of
+from gateway.admin.health import health
 from gateway.errors import Code
+from gateway.telemetry.activity import Activity
 from tests.admin.test_stats import stats_of
+from tests.support.jobs import Client, file_of
 from tests.support.replica import embed_all, inputs, when_full
 from tests.support.upstream import always, refusal
 from tests.support.waiting import spawn, until
 
 
 async def health_of(replica):
-    health = (await stats_of(replica))["health"]
-    return health["state"], json.dumps(health["problems"])
+    found = (await stats_of(replica))["health"]
+    return found["state"], json.dumps(found["problems"])
 
 
 async def tenants_of(replica):
@@ -219,3 +222,21 @@ async def test_a_missed_latency_target_is_a_problem(launch, upstream):
 
 def test_each_of_the_gateways_errors_is_put_into_words():
     assert all(" " in meaning_of(code.status, code.name).what for code in Code)
+
+
+async def test_a_batch_whose_lines_are_refused_is_a_problem_for_a_while(launch, upstream, tmp_path):
+    async def stats_once_counted():
+        stats = await stats_of(replica)
+        return any(each["failed"] == 4 for each in stats["jobs"]["batches"]) and stats
+
+    upstream.behave, replica = always(404), await launch(job_store=tmp_path / "jobs.db")
+    client = Client(replica.url, "sk-a")
+    async with client.sdk:
+        await client.submit(file_of(inputs(4)))
+    stats = await until(stats_once_counted)
+    [problem], [batch] = stats["health"]["problems"][:1], stats["jobs"]["batches"]
+    assert stats["health"]["state"] == "degraded"
+    assert f"4 of 4 lines failed in {batch['id']}" in problem["what"]
+    for harmless in ({"ended_ago_s": 301}, {"status": "cancelled"}, {"completed": 100}):
+        stats["jobs"]["batches"] = [batch | harmless]
+        assert health(stats, Activity(None), is_healthy=True)["state"] != "degraded"
