@@ -19,6 +19,8 @@ _STALE_S = 60
 _OUTAGE_SHOWN_S = 300
 # A long answer looks like a hang at first. It is an outage at this multiple of `max_silence_s`.
 _SILENCE_FACTOR = 3
+# The errors after which a fallback is tried. None stands for no reply.
+_FALLS_BACK = (None, 502, 503, 529)
 _LAG_MS = 250
 _MAX_PROBLEMS = 12
 
@@ -35,7 +37,7 @@ def health(stats: Json, latest: Activity, *, is_healthy: bool) -> Json:
     """`latest` is the last few seconds' requests, or enough of them to judge by."""
     problems = [
         *_of_process(stats, is_healthy=is_healthy),
-        *(problem for each in stats["upstreams"] for problem in _of_upstream(each)),
+        *(problem for each in stats["upstreams"] for problem in _of_upstream(each, stats)),
         *_of_requests(latest),
         *_of_features(stats),
         *_of_batches(stats["jobs"]["batches"] if stats["jobs"] else []),
@@ -72,8 +74,18 @@ def _is_down(endpoint: Json) -> bool:
     return bool(endpoint["state"] == "failing" and endpoint["last_call_s"] <= _STALE_S)
 
 
-def _of_upstream(upstream: Json) -> Iterator[Problem]:
-    level: Level = "failing" if all(map(_is_down, upstream["endpoints"])) else "degraded"
+def _falls_back(upstream: Json, stats: Json) -> bool:
+    """Whether its requests go on to a fallback that is up. Those in hanging calls do not."""
+    fallbacks = (each for each in stats["upstreams"] if each["name"] == upstream["fallback"])
+    return any(not all(map(_is_down, each["endpoints"])) for each in fallbacks) and all(
+        each["state"] == "failing" and each["last_error"]["status"] in _FALLS_BACK
+        for each in upstream["endpoints"]
+    )
+
+
+def _of_upstream(upstream: Json, stats: Json) -> Iterator[Problem]:
+    is_out = all(map(_is_down, upstream["endpoints"])) and not _falls_back(upstream, stats)
+    level: Level = "failing" if is_out else "degraded"
     for endpoint in upstream["endpoints"]:
         yield from _of_endpoint(endpoint, level)
     if any(each["paused_s"] for each in upstream["learned"]):

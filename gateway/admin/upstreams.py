@@ -24,6 +24,7 @@ def upstream(planner: Planner, now_ms: float) -> Json:
         "name": dispatcher.upstream.name,
         "url": dispatcher.upstream.shown_url,
         "kind": dispatcher.upstream.profile.kind,
+        "fallback": planner.upstream.fallback or None,
         "in_flight": sender.in_flight,
         "queue": dispatcher.scheduler.state,
         "replicas": redis.replicas if redis else 1,

@@ -96,6 +96,23 @@ async def test_one_dead_endpoint_of_a_pool_only_degrades_it(launch, upstream, re
     assert state == "degraded" and "No connection could be made" in problems
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "state"),
+    [(503, None, "degraded"), (503, 503, "failing"), (500, None, "failing")],
+)
+async def test_an_upstream_that_is_down_is_failing_unless_its_fallback_answers(
+    launch, upstream, second, first, then, state
+):
+    upstream.behave, second.behave = always(first), then and always(then)
+    config = f'[upstreams.default]\nfallback = "spare"\n[upstreams.spare]\nurl = "{second.url}"'
+    replica = await launch(config)
+    statuses = {(await replica.chat(text)).status for text in inputs(3)}
+    assert (statuses == {200}) == (state == "degraded")
+    problems = (await stats_of(replica))["health"]["problems"]
+    assert {each["level"] for each in problems if " is failing" in each["what"]} == {state}
+    assert (await health_of(replica))[0] == state
+
+
 async def test_one_callers_bad_requests_are_not_blamed_on_the_endpoint(launch, upstream):
     upstream.behave, replica = always(400), await launch()
     for text in inputs(3):
