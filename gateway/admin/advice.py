@@ -11,7 +11,8 @@ from gateway.pipeline.diagnostics import TOGETHER_MS, Diagnostics, KeyPart, caus
 _DIFFERENCES = {
     "header": (
         "The header {} differs",
-        "If it is no credential and cannot change the answer, add {} to BATCHGATE_IGNORE_HEADERS.",
+        "If it is no credential and cannot change the answer, add {} to BATCHGATE_IGNORE_HEADERS. "
+        "Merged calls then go without it.",
     ),
     "credential": (
         "The header {} differs",
@@ -62,6 +63,14 @@ _SPECIAL = {
         "The header {} differs",
         "It is never ignored. Have all callers send exactly application/json.",
     ),
+    **{
+        KeyPart("header", name): (
+            "The header {} differs",
+            "It chooses the version or the features of the API, so a call must carry it. Have "
+            "callers send the same one.",
+        )
+        for name in ("anthropic-version", "anthropic-beta", "openai-beta")
+    },
     **{
         KeyPart("header", name): (
             "The header {} differs",

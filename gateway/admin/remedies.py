@@ -4,7 +4,7 @@ import re
 
 from gateway.apis.registry import APIS
 from gateway.batching.details import NOT_JSON, TOO_LARGE, Detail, Obstacle
-from gateway.config.ignorable import may_ignore
+from gateway.config.ignorable import is_field_name, may_ignore
 
 _SECRET_FIELD = re.compile(
     r"(api|access|subscription)[_-]?(key|token)|auth|secret|passw|credential|^(key|token)$", re.I
@@ -56,7 +56,7 @@ _KINDS_BY_ROUTE = {api.detail: sorted(api.native_on) for api in APIS if api.nati
 
 def is_worth_ignoring(field: str) -> bool:
     """Whether to suggest IGNORE_FIELDS. A merged call would be refused without a credential."""
-    return may_ignore(field) and not _SECRET_FIELD.search(field)
+    return is_field_name(field) and may_ignore(field) and not _SECRET_FIELD.search(field)
 
 
 def remedy(detail: Detail) -> str:

@@ -52,10 +52,14 @@ def may_ignore(name: str) -> bool:
     return _folded(name) not in _FOLDED
 
 
+def is_field_name(name: str) -> bool:
+    return name.replace("-", "_").isidentifier()
+
+
 def _parse(text: str) -> frozenset[str]:
     names: tuple[str, ...] = values.NAMES.parse(text)
     for name in names:
-        if not name.replace("-", "_").isidentifier():
+        if not is_field_name(name):
             raise values.Refused(f"{name!r} is not the name of one top-level field")
         if not may_ignore(name):
             raise values.Refused(f"{name} shapes or isolates the answer, so it cannot be left out")

@@ -118,6 +118,23 @@ async def test_nobody_is_advised_to_ignore_a_credential_in_the_body(launch):
     assert "api_key" in text and "IGNORE" not in text
 
 
+@pytest.mark.parametrize("name", ["anthropic-version", "anthropic-beta"])
+async def test_nobody_is_advised_to_ignore_a_header_that_chooses_the_api(launch, name):
+    replica = await launch()
+    for value in ("one", "two"):
+        await replica.embed("text", headers={name: value})
+    assert await differences(replica) == [("header", name)]
+    assert "IGNORE" not in await fetch(replica, "/stats")
+
+
+async def test_nobody_is_advised_to_ignore_a_field_that_would_stop_the_start(launch):
+    replica = await launch()
+    for value in ("one", "two"):
+        await replica.embed("text", {"trace.id": value})
+    assert await differences(replica) == [("field", "trace.id")]
+    assert "IGNORE" not in await fetch(replica, "/stats")
+
+
 async def test_several_differences_at_once_are_all_named(launch):
     replica, names = await launch(), ["x-job", "x-step", "x-team", "x-zone"]
     for value in "ab":
