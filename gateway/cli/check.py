@@ -2,7 +2,9 @@
 
 import asyncio
 import dataclasses
+from collections.abc import Iterator
 from enum import StrEnum
+from fnmatch import fnmatchcase
 from typing import Any
 
 from gateway.apis import paths
@@ -10,7 +12,7 @@ from gateway.config.certificate import Certificate, shown_time
 from gateway.config.endpoints import EndpointConfig
 from gateway.config.file import Config, Upstream
 from gateway.config.redis_url import RedisAddress
-from gateway.config.settings import DEFINITIONS, Settings
+from gateway.config.settings import DEFINITIONS, PREFIX, Settings
 from gateway.errors import GatewayError
 from gateway.scheduling.model import Limits
 from gateway.scheduling.redis.link import LinkError
@@ -20,8 +22,14 @@ from gateway.upstream.checks import ask_for_models
 from gateway.upstream.discovery import addresses_of
 from gateway.upstream.endpoint import Endpoint
 from gateway.upstream.faults import is_bad_key
+from gateway.upstream.headers import PAYER_HEADERS, may_be_credential
 
 _TIMEOUT_S = 10
+# A pattern such as `ocp-*` has no telling word, so it is tried on those of common API gateways.
+_KNOWN_CREDENTIALS = (
+    *("ocp-apim-subscription-key", "cf-aig-authorization", "cf-access-client-secret"),
+    *("helicone-auth", "x-portkey-api-key", "x-amz-security-token", "apikey", "cookie"),
+)
 
 
 class Verdict(StrEnum):
@@ -32,6 +40,21 @@ class Verdict(StrEnum):
 
 
 Result = tuple[Verdict, str]
+
+
+def ignored_credentials(settings: Settings) -> Iterator[str]:
+    """Warnings only, since a name is no proof: X-Session-Id may be just a label."""
+    for entry in settings.ignore_headers or ():
+        where, pattern = f"{PREFIX}IGNORE_HEADERS has {entry!r}", entry.lower()
+        known = next((name for name in _KNOWN_CREDENTIALS if fnmatchcase(name, pattern)), "")
+        if pattern in PAYER_HEADERS:
+            yield f"{where}, which decides who pays and so is never ignored: remove it"
+        elif known or may_be_credential(pattern):
+            what = "looks like" if may_be_credential(pattern) else f"matches {known},"
+            yield (
+                f"{where}, which {what} a credential: callers with different ones would share a "
+                "call, and it would carry none, so remove it unless the upstream does not need it"
+            )
 
 
 def describe(settings: Settings, config: Config, certificate: Certificate | None) -> list[str]:

@@ -124,6 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _warnings(settings: Settings, config: Config) -> list[str]:
     warnings = unknown_variables(os.environ, config.variables) + overlaps(config)
+    warnings += check.ignored_credentials(settings)
     if settings.redis_url and not settings.fleet_secret:
         warnings.append(
             f"{PREFIX}FLEET_SECRET is not set: what goes through Redis is encrypted with the "

@@ -115,6 +115,22 @@ async def test_check_warns_of_upstreams_that_overlap_or_lack_a_key(upstream, tmp
     assert re.findall(r"^(\S+) +Upstream", out, re.M) == ["warning:", "warning:", "ok"]
 
 
+async def test_an_ignored_credential_header_is_accepted_with_a_warning(upstream):
+    ignored = {"BATCHGATE_IGNORE_HEADERS": "Ocp-Apim-Subscription-Key,x-job-*,helicone-*,api-key"}
+    status, _, err = await run("check", "--offline", "--upstream-url", upstream.url, **ignored)
+    named, matched, kept = re.findall("^warning: (.*)", err, re.M)
+    assert status == 0 and "'Ocp-Apim-Subscription-Key', which looks like a credential" in named
+    assert "matches helicone-auth" in matched and "never ignored" in kept
+    process = await begin("--upstream-url", upstream.url, *ANY_PORTS, **ignored)
+    try:
+        logged = [json.loads(await process.stderr.readline()) for _ in range(4)]
+    finally:
+        process.terminate()
+        await process.communicate()
+    assert [each.get("problem") for each in logged[:3]] == [named, matched, kept]
+    assert logged[3]["event"] == "started"
+
+
 async def test_the_certificate_is_checked_before_it_is_served(upstream, http, tmp_path):
     files, url = Certificates(tmp_path), ("--upstream-url", upstream.url)
     async with (
