@@ -42,13 +42,13 @@ def read_table(text: str, column: str | None, label_column: str | None) -> Recor
     if not headers:
         columns = max((_widest(text, each) for each in delimiters), key=len)
         raise InputError(f'has no header with a column "{column}": it has {listed(columns)}')
-    width = max(len(header.names) for header in headers.values())
+    widest = max(headers.values(), key=lambda header: len(header.names))
     if not column:
-        _require_one_column(text, max(headers.values(), key=lambda header: len(header.names)))
+        _require_one_column(text, widest)
     # With one column the header shows no delimiter, and the rows must.
     faults = []
     for delimiter, header in headers.items():
-        if len(header.names) == width:
+        if header.names == widest.names or len(header.names) == len(widest.names) > 1:
             try:
                 return _read(text, delimiter, header, (column, label_column))
             except InputError as fault:
@@ -185,6 +185,12 @@ def _records(header: _Row, rows: list[_Row], wanted: tuple[str | None, ...]) -> 
             raise InputError(
                 f"has {len(names)} cells in its header, but {len(row.cells)} at line {row.line}: "
                 "put quotes around a text with a delimiter or a line break, and remove any footer"
+            )
+        # A spreadsheet splits a text at an unquoted delimiter, and pads the header to match.
+        if any(row.cells[named:]):
+            raise InputError(
+                f"has a cell beyond its last named column at line {row.line}: put quotes around a "
+                "text with a delimiter, or name that column"
             )
     records = [
         Record(row.line, {name: cell for name, cell in zip(names, row.cells, strict=False) if name})

@@ -139,6 +139,8 @@ def test_what_was_left_out_is_said_and_lines_are_the_files_own(tmp_path):
         ("t.csv", "text,text\na,b", "text", "2 columns named"),
         ("t.csv", "id,text,gold\n1,a,x\n2,Good, cheap,", "text", "but 4 at line 3"),
         ("t.csv", "text,gold\na,x\n(1 row)", "text", "but 1 at line 3"),
+        ("t.csv", "text,gold,\na,x,\nGood, cheap,y", "text", "last named column at line 3"),
+        ("t.csv", "text,\nGood, cheap\na,\nb,\nc,", None, "last named column at line 2"),
         ("t.csv", 'id,text\n1,"open\n2,b', "text", "quote out of place in the row at line 2"),
         ("t.csv", "It broke in a week.\nFine.", None, "may not be a header"),
         ("t.csv", "Reviews\nid,text\n1,a\n2,b", None, "may not be a header"),
