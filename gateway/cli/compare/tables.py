@@ -31,6 +31,10 @@ class _Row(NamedTuple):
     def names(self) -> list[str]:
         return list(filter(None, self.cells))
 
+    @property
+    def folded(self) -> list[str]:
+        return [cell.casefold() for cell in self.cells]
+
 
 def read_table(text: str, column: str | None, label_column: str | None) -> Records:
     """Each row below the header, by its columns' names. Raises InputError."""
@@ -169,7 +173,7 @@ def _records(header: _Row, rows: list[_Row], wanted: tuple[str | None, ...]) -> 
     if above := sum(row.line < header.line for row in rows):
         notes.append(f"The header is line {header.line}. Rows above it were left out: {above}.")
     # Files that were joined repeat their header.
-    rows = [row for row in rows if row.line > header.line and row.cells != header.cells]
+    rows = [row for row in rows if row.line > header.line and row.folded != header.folded]
     if rows and len(header.names) > 1 and all(map(_RULE.fullmatch, rows[0].names)):
         del rows[0]
     if rows and len(header.names) > 1 and _is_totals(rows[-1], header, wanted):
@@ -178,8 +182,9 @@ def _records(header: _Row, rows: list[_Row], wanted: tuple[str | None, ...]) -> 
     named = max(at for at, name in enumerate(names, 1) if name)
     # Some programs end every row but the header with a delimiter.
     is_padded = all(row.cells[len(names) :] == [""] for row in rows)
+    in_any_order = sorted(filter(None, header.folded))
     for row in rows:
-        if len(header.names) > 1 and sorted(row.names) == sorted(header.names):
+        if len(header.names) > 1 and sorted(filter(None, row.folded)) == in_any_order:
             raise InputError(f"has its columns in another order from line {row.line}: use one")
         if not (named <= len(row.cells) <= len(names) + is_padded):
             raise InputError(
