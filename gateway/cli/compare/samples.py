@@ -104,11 +104,14 @@ def _to_requests(records: Records, template: Template) -> Samples:
     requests: list[InputRequest] = []
     notes, unit, blank = list(records.notes), records.unit, []
     first = records.items[0].value if records.items else None
-    if not template.column and type(first) is dict and len(first) == 1:
-        if not (records.may_be_requests and is_request(first)):
-            notes.append(f"The texts are those under {listed(first)}.")
-        if not records.may_be_requests:
-            template = template._replace(column=next(iter(first)))
+    if (
+        not template.column
+        and type(first) is dict
+        and len(first) == 1
+        and not (records.may_be_requests and is_request(first))
+    ):
+        notes.append(f"The texts are those under {listed(first)}.")
+        template = template._replace(column=next(iter(first)))
     for record in records.items:
         try:
             if not (request := _to_request(record, template)):

@@ -140,6 +140,7 @@ def test_what_was_left_out_is_said_and_lines_are_the_files_own(tmp_path):
         ("t.csv", "text,text\na,b", "text", "2 columns named"),
         ("t.csv", "id,text,gold\n1,a,x\n2,Good, cheap,", "text", "but 4 at line 3"),
         ("t.csv", "text,gold\na,x\n(1 row)", "text", "but 1 at line 3"),
+        ("t.jsonl", '{"text": "a"}\n{"gold": "x"}', None, 'line 2 has no column "text"'),
         ("t.csv", "text,gold\na,x\nGold,Text\ny,b", "text", "in another order from line 3"),
         ("t.csv", "text,gold,\na,x,\nGood, cheap,y", "text", "last named column at line 3"),
         ("t.csv", "text,\nGood, cheap\na,\nb,\nc,", None, "last named column at line 2"),
