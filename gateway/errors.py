@@ -43,6 +43,9 @@ _PASSING = (Code.queue_full, Code.queue_timeout, Code.store_unavailable, Code.dr
 
 
 class GatewayError(Exception):
+    # How long its request had waited in the queue.
+    queue_ms: float = 0
+
     def __init__(
         self,
         code: Code,

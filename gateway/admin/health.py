@@ -136,7 +136,7 @@ def _of_features(stats: Json) -> Iterator[Problem]:
             what = f"{tenant['name']} missed its latency target on {missed:,} of {judged:,}"
             advice = (
                 "The target may be shorter than the upstream's own time. Other requests make way "
-                "for it only if BATCHGATE_MAX_IN_FLIGHT is set."
+                "for it only under BATCHGATE_MAX_IN_FLIGHT or BATCHGATE_ENDPOINT_MAX_IN_FLIGHT."
             )
             yield Problem("degraded", f"{what} requests in the last minute", advice)
     for subject in stats["audits"]["subjects"]:

@@ -40,7 +40,11 @@ class AdmissionControl:
     def admit(self, tenant: TenantPolicy) -> None:
         """Raises GatewayError if this tenant may not queue another request."""
         if sum(self.depth.get(tenant.name, ())) >= tenant.max_queued and not tenant.job_id:
-            raise GatewayError(Code.queue_full)
+            raise GatewayError(
+                Code.queue_full,
+                f"This tenant may have {tenant.max_queued:,} requests waiting in the gateway "
+                "(BATCHGATE_MAX_QUEUED_PER_TENANT, or its max_queued).",
+            )
 
     def enter(self, tenant: TenantPolicy) -> None:
         if not tenant.job_id:

@@ -23,6 +23,7 @@ from gateway.batching.lists import ListBatcher
 from gateway.clock import now_ms
 from gateway.config.file import Upstream
 from gateway.config.settings import MB, Settings
+from gateway.errors import Code, GatewayError
 from gateway.pipeline.admission import AdmissionControl
 from gateway.pipeline.auditor import Auditor
 from gateway.pipeline.cache import Cache, entry_name
@@ -149,7 +150,12 @@ class Planner:
         if request.parsed and not (request.buffered or reason in (Reason.LOSING, Reason.DRIFT)):
             keep_essentials(request, request.fields)
         if dispatcher.is_limited(request):
-            permit, sent_ms = await dispatcher.permit(request), now_ms()
+            try:
+                permit, sent_ms = await dispatcher.permit(request), now_ms()
+            except GatewayError as error:
+                if error.code is Code.queue_timeout:
+                    error.queue_ms = now_ms() - began_ms
+                raise
         # A limit is kept only if the usage in the response can be read.
         must_read = permit or request.buffered
         headers = offering_readable_encodings(request.noise) if must_read else request.noise
@@ -167,6 +173,7 @@ class Planner:
         response = result.failure.response if result.failure else result.responses[0]
         assert response
         if response.error:
+            response.error.queue_ms = sent_ms - began_ms if permit else 0
             raise response.error
         response.mode, response.reason, response.batch_id = Mode.DIRECT, reason, batch_id
         response.queue_ms, response.call_ms = sent_ms - began_ms, now_ms() - sent_ms

@@ -90,7 +90,8 @@ class Response(msgspec.Struct):
     @classmethod
     def of(cls, error: GatewayError) -> "Response":
         # A traceback would keep its frames alive, and the bodies in them.
-        return cls(error.status, error.headers, error=error.with_traceback(None))
+        error = error.with_traceback(None)
+        return cls(error.status, error.headers, error=error, queue_ms=error.queue_ms)
 
     @classmethod
     def cached(cls, body: bytes) -> "Response":

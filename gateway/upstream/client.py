@@ -251,7 +251,7 @@ class Client:
         if time.monotonic() >= self._next_log_s:
             self._next_log_s = time.monotonic() + 1
             causes = (type(each).__name__ for each in (error, error.__cause__) if each)
-            log.warning("upstream_failed", host=url.host, cause=": ".join(causes))
+            log.warning("upstream_failed", host=url.host, port=url.port, cause=": ".join(causes))
 
     async def _send(
         self,

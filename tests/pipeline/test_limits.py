@@ -112,6 +112,17 @@ async def test_tenant_quota_holds_only_that_tenant(launch, queue):
     await embed_all(replica, inputs(5), tenant="other")
 
 
+@pytest.mark.parametrize("route", ["embed", "chat"])
+async def test_a_queue_timeout_says_how_long_it_waited(launch, upstream, route):
+    replica = await launch(max_in_flight=1)
+    blocker = await fill_the_slot(replica, upstream)
+    reply = await getattr(replica, route)("late", queue_timeout_ms=200)
+    assert reply.error == (503, "queue_timeout")
+    assert int(reply.headers["X-Batchgate-Queue-Ms"]) >= 190
+    upstream.release()
+    await blocker
+
+
 async def test_call_that_outlasts_the_queue_timeout_is_not_cut_short(launch, upstream, queue):
     async def slow(call):
         await asyncio.sleep(1.5)
@@ -144,7 +155,9 @@ async def test_tenants_own_queue_bound_overrides_the_setting(launch, upstream, q
     calls = [await fill_the_slot(replica, upstream)]
     calls += spawn(*(replica.embed(x, tenant=tenant) for x in inputs(2) for tenant in "ab"))
     await until(lambda: replica.waiting == 4)
-    assert (await replica.embed("more", tenant="a")).error == (429, "queue_full")
+    refused = await replica.embed("more", tenant="a")
+    assert refused.error == (429, "queue_full")
+    assert b"MAX_QUEUED_PER_TENANT" in refused.raw
     calls += spawn(replica.embed("more", tenant="b"))
     upstream.release()
     assert {reply.status for reply in await asyncio.gather(*calls)} == {200}
