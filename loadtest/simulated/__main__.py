@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import gc
 import json
+from dataclasses import asdict
 
 import uvloop
 
@@ -23,7 +24,10 @@ async def serve(port: int, behaviour: Behaviour) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="A simulated LLM API on loopback.")
     parser.add_argument("port", type=int)
-    parser.add_argument("behaviour", nargs="?", default="{}", help="fields of Behaviour, as JSON")
+    defaults = json.dumps(asdict(Behaviour()))
+    parser.add_argument(
+        "behaviour", nargs="?", default="{}", help=f"JSON that changes any of {defaults}"
+    )
     options = parser.parse_args()
     try:
         behaviour = Behaviour(**json.loads(options.behaviour))

@@ -23,6 +23,7 @@ from loadtest.simulated.replies import ChatModel, Work, complete_prompts, embed,
 
 MAX_REQUEST_BYTES = 64 * 2**20
 _LONG_LIST_BYTES = 2**11
+_MODELS = orjson.dumps({"object": "list", "data": [{"id": "m", "object": "model"}]})
 _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n%b\r\n"
 )
@@ -110,6 +111,8 @@ class Upstream:
                 self._call(exchange, self._chat.complete(orjson.loads(body), self._behaviour))
             elif path.endswith(b"/completions"):
                 self._call(exchange, complete_prompts(orjson.loads(body), self._behaviour))
+            elif path.endswith(b"/models"):
+                exchange.respond(200, _MODELS)
             elif path == b"/counts":
                 exchange.respond(200, orjson.dumps(self._ledger.counts))
             elif path == b"/faulted":
