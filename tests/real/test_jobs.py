@@ -15,6 +15,7 @@ from tests.real.servers import SLOT_TOKENS
 from tests.real.tap import tapped
 from tests.support.batch_api import jsonl
 
+CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
 LINES, LIST_ITEMS = 10_000, 50
 WORDS = "red bread train court water letter nurse storm ticket garden".split()  # noqa: SIM905
 TEXTS = [" ".join(words) for words in itertools.product(WORDS, repeat=4)]
@@ -25,12 +26,14 @@ DEFAULT_POLICY = {"adaptive": "", "max_wait_ms": ""}
 DEFAULT_TARGET_S = 0.5
 
 
-async def run_batch(url, endpoint, bodies):
-    """Returns the ended batch and its responses, in the order of the bodies."""
-    content = jsonl(
+def file_of(endpoint, bodies):
+    return jsonl(
         {"custom_id": str(number), "method": "POST", "url": endpoint, "body": body}
         for number, body in enumerate(bodies)
     )
+
+
+async def run_batch(url, endpoint, content):
     async with openai_client(url) as client:
         file = await client.files.create(file=("input.jsonl", content), purpose="batch")
         batch = await client.batches.create(
@@ -39,13 +42,19 @@ async def run_batch(url, endpoint, bodies):
         while batch.status in ("validating", "in_progress", "finalizing"):
             await asyncio.sleep(0.5)
             batch = await client.batches.retrieve(batch.id)
-        assert batch.status == "completed", batch.errors
-        rows = []
+    assert batch.status == "completed", batch.errors
+    return batch
+
+
+async def responses_of(url, batch, count):
+    """In the order of the lines. Parsing them holds the event loop for seconds."""
+    rows = []
+    async with openai_client(url) as client:
         for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
             rows += map(json.loads, (await client.files.content(file_id)).content.splitlines())
     rows.sort(key=lambda row: int(row["custom_id"]))
-    assert [int(row["custom_id"]) for row in rows] == list(range(len(bodies)))
-    return batch, [row["response"] for row in rows]
+    assert [int(row["custom_id"]) for row in rows] == list(range(count))
+    return [row["response"] for row in rows]
 
 
 async def embed_directly(url):
@@ -87,13 +96,15 @@ async def test_10_000_embeddings_merge_and_let_high_queries_go_first(
             # Targets hold from the first high request on.
             await query()
             bodies = [{"model": "minilm", "input": text} for text in TEXTS]
-            job = asyncio.create_task(run_batch(gateway, "/v1/embeddings", bodies))
+            content = file_of(EMBEDDINGS, bodies)
+            job = asyncio.create_task(run_batch(gateway, EMBEDDINGS, content))
             try:
                 while not (await asyncio.wait([job], timeout=rng.uniform(0, target_s)))[0]:
                     await query()
             finally:
                 job.cancel()
-    batch, responses = job.result()
+    batch = job.result()
+    responses = await responses_of(gateway, batch, LINES)
 
     calls = sum(call.request["input"] not in (QUERY, [QUERY]) for call in tap.calls)
     met = sum(wait_s <= target_s for wait_s in waits_s)
@@ -123,7 +134,8 @@ async def test_a_chat_batch_equals_direct_calls(smol, start_gateway, tmp_path):
         for question in (*questions, "word " * (SLOT_TOKENS + 100))
     ]
     gateway = start_gateway(smol, job_store=tmp_path / "jobs.db", **DEFAULT_POLICY)
-    batch, [*responses, too_long] = await run_batch(gateway, "/v1/chat/completions", bodies)
+    batch = await run_batch(gateway, CHAT, file_of(CHAT, bodies))
+    *responses, too_long = await responses_of(gateway, batch, len(bodies))
 
     assert len(set(map(chat_answer, direct))) == len(questions)
     choices = [choice for response in responses for choice in response["body"]["choices"]]
