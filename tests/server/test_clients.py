@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gateway.cli.check import try_connections
+from gateway.cli.check import Verdict, try_connections
 from gateway.config.file import key_digest, load_config
 from gateway.config.settings import load_settings
 from tests.support.replica import embed_all, when_full
@@ -83,5 +83,5 @@ async def test_check_sees_geminis_400_as_a_refused_key(upstream, key, is_ok):
     upstream.behave = gemini
     given = {"URL": upstream.url, "KIND": "gemini", "API_KEY": key}
     settings = load_settings({f"BATCHGATE_UPSTREAM_{name}": given[name] for name in given})
-    [(passed, text)] = await try_connections(settings, load_config(settings, {}))
-    assert (passed, "refuses the key" in text) == (is_ok, not is_ok)
+    [(verdict, text)] = await try_connections(settings, load_config(settings, {}))
+    assert (verdict is Verdict.FAILED, "refuses the key" in text) == (not is_ok, not is_ok)
