@@ -108,7 +108,9 @@ class Controller:
 
         reach = max(p.FIRST_TOKENS, p.REACH * self._largest_tokens)
         efficient = tokens_in(p.EFFICIENT * fixed_ms)
+        paced_return_ms = min(tuning.wait_ms, p.PACED_RETURN_WAIT * spacing_ms)
         return tuning._replace(
+            return_wait_ms=max(tuning.return_wait_ms, paced_return_ms),
             free_tokens=min(tokens_in(spare_ms, best.line.least_token_ms), reach),
             # Few calls and small ones together would take a burst several round trips.
             backlog_tokens=efficient if self._is_ramping(model) else min(efficient, reach),

@@ -52,6 +52,9 @@ RETURN_WAIT = 0.1
 # Many callers take longer to return, so the wait may also be this share of the time that a call's
 # tokens take. It then stays within this many fixed costs, since it saves one call at best.
 RETURN_TOKEN_SHARE, RETURN_CALLS = 0.25, 1.5
+# Under a request limit, one who just misses a batch loses the whole time between calls. So the wait
+# may also be this share of that time.
+PACED_RETURN_WAIT = 0.25
 # A call that takes this many times what was predicted has stalled, and holds up no others.
 STALL = 3
 # After this many merged calls in a row one request is sent alone, and the other way round.

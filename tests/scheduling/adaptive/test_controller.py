@@ -200,6 +200,11 @@ def test_quiet_sidecars_fill_their_batches_together():
     assert outcome.between(1).mean_batch > 7
 
 
+def test_under_a_request_limit_callers_who_are_slow_to_return_still_share_a_call():
+    upstream = replace(LIMITED, noise=0.05)
+    assert run(Phase(10, upstream, callers=8, think_ms=11)).between(3).mean_batch >= 7
+
+
 def test_the_restated_fixed_rule_is_the_gateways_own():
     case = Case([Phase(5, replace(SERIAL, workers=2, noise=0), 300)])
     ours = through_gateway(case, ADAPTIVE="false", MAX_WAIT_MS=5, MAX_BATCH_SIZE=4, MAX_IN_FLIGHT=2)
