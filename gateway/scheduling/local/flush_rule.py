@@ -108,7 +108,11 @@ class FlushRule:
             return PAST
         if self.in_flight:
             return waited_ms
-        return self.return_until_ms if self.expected and now_ms < self.return_until_ms else PAST
+        if not self.expected or now_ms >= self.return_until_ms:
+            return PAST
+        # Only a batch that was already being held for capacity may outlast its wait.
+        was_held = waited_ms <= self.ended_at_ms
+        return self.return_until_ms if was_held else min(self.return_until_ms, waited_ms)
 
     def reason(self, priority: int, slots: int, now_ms: float) -> str:
         if self.is_at_caps:

@@ -44,6 +44,11 @@ def test_a_lone_caller_never_waits():
     assert run(Phase(5, Upstream(100, noise=0), callers=1)).percentile_ms(100) < 102
 
 
+def test_waiting_for_returning_callers_does_not_lengthen_the_wait():
+    outcome = run(Phase(60, replace(HOSTED, noise=0), 10))
+    assert outcome.settled().percentile_ms(99.5) < 103 + 20
+
+
 @FLEETS
 def test_an_unlimited_upstream_costs_no_more_than_the_wait(replicas):
     outcome = run(Phase(5, HOSTED, 300), replicas=replicas)

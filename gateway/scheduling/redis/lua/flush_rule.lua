@@ -73,7 +73,10 @@ local function due_at(group)
     and group.in_flight == 0
   if full and (not is_single or cannot_improve(group)) then return 0 end
   if group.in_flight > 0 then return waited end
-  return group.expected > 0 and now < group.return_until and group.return_until or 0
+  if group.expected <= 0 or now >= group.return_until then return 0 end
+  -- Only a batch that was already being held for capacity may outlast its wait.
+  local was_held = waited <= group.ended_at
+  return was_held and group.return_until or min(group.return_until, waited)
 end
 
 local function flush_reason(group, priority)
